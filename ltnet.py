@@ -1,0 +1,685 @@
+"""LT-Net: from a scene graph to boxes that obey it (Yang et al. 2021, "LayoutTransformer").
+
+A scene graph is a list of little sentences: "person left of dog". Many layouts fit it, so a network that outputs
+one box for each object can only give their blurry average. LT-Net outputs a probability distribution for each box, a
+mixture of Gaussians, and draws from it. A *predictor* reads the sentences as BERT would; a *generator* draws the boxes
+one after another, each knowing the earlier ones; and a *refiner* looks at them all and nudges each.
+
+    python ltnet.py                           train on synthetic scenes, then sample, draw and score
+    python ltnet.py --dataset coco            the same on real boxes (or scene graphs, or a file of your own)
+    python ltnet.py sample --graph "person left of dog; umbrella above person"
+    python ltnet.py sample --graph "person above [MASK]"
+
+Sections: 1 settings, 2 graphs, 3 mixtures, 4 network, 5 losses, 6 sampling, 7 training, 8 results, 9 command line.
+Shapes: B graphs, each of N objects and T sentences, so L = N + 3T words; D the width; K components in a mixture.
+"Departure" marks what the paper does not do.
+"""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+if TYPE_CHECKING or not __package__:  # run from a folder, or installed as the package `minlayout`
+    import data
+    import metrics
+else:
+    from . import data, metrics
+
+# ---- 1. Settings -----------------------------------------------------------------------------------------------------
+
+
+@dataclass
+class Config:
+    """Every field is also a flag. The defaults learn fastest on a laptop; PAPER, below, has the paper's values."""
+
+    width: int = data.setting(128, "numbers that stand for a word inside the network", 8, 4096)
+    heads: int = data.setting(4, "attention heads", 1, 64)
+    layers: int = data.setting(3, "layers of the predictor", 1, 64)
+    refiner_layers: int = data.setting(1, "layers of the refiner; 0 leaves it out (Table 2)", 0, 64)
+    components: int = data.setting(5, "K, the Gaussians in a mixture", 1, 64)
+    object_ids: bool = data.setting(True, "embed which object a word names (Table 4)")
+    part_ids: bool = data.setting(True, "embed whether a word is subject, relation or object (Table 4)")
+    links: bool = data.setting(True, "wire the graph into the network, instead of leaving it to the IDs")
+    confidence: bool = data.setting(True, "the refiner attends less to unlikely boxes (Table 2)")
+    relation_weight: float = data.setting(1.0, "weight of the relation consistency loss (Table 2)", 0, 1000)
+    kl_weight: float = data.setting(0.001, "weight of the KL loss", 0, 1000)
+    kl_unit: float = data.setting(0.1, "the KL loss's unit of length, in pages", 0.001, 10)
+    iou_weight: float = data.setting(8.0, "weight of an IoU loss on the refined boxes", 0, 1000)
+    dropout: float = data.setting(0.0, "share of activations dropped in training", 0, 0.9)
+    slots: int = data.setting(0, "most objects in a scene; 0 follows the data (8 for coco)", 0, 64)
+    fewest: int = data.setting(2, "fewest objects in a training scene (3 for coco)", 2, 64)
+    min_area: float = data.setting(0.0, "drop boxes up to this share of the page (0.02 for coco)", 0, 1)
+    sentences: int = data.setting(64, "most relations in a graph", 1, 256)
+    pretrain: float = data.setting(0.05, "first share of the run, in which only masked words are learned", 0, 0.99)
+    pretrain_lr: float = data.setting(3e-3, "learning rate of that first stage", 1e-9, 1e9)
+    finetune_lr: float = data.setting(3e-3, "learning rate of the predictor in the second stage", 0, 1e9)
+    lr: float = data.setting(3e-3, "learning rate of the generator and the refiner", 1e-9, 1e9)
+    weight_decay: float = data.setting(0.1, "AdamW's weight decay", 0, 10)
+    batch: int = data.setting(128, "graphs a step", 1, 65536)
+    steps: int = data.setting(0, "training steps; 0 suits the size of the data set", 0, 10**9)
+    minutes: float = data.setting(0.0, "train by the clock instead of by steps", 0, 10**6)
+    seed: int = data.setting(0, "the same seed gives the same run", 0, 2**31)
+    temperature: float = data.setting(0.7, "variety of the samples; 0 gives the most likely layout", 0, 10)
+    refine: float = data.setting(0.3, "least share of the refiner's correction that is applied", 0, 1)
+    tries: int = data.setting(3, "draws of a layout that breaks a geometric relation; the best is kept", 1, 1000)
+
+    def __post_init__(self) -> None:
+        data.check_settings(self)
+        if self.width % 8:
+            raise data.Error(f"--width ({self.width}) must be a multiple of 8")
+
+
+PAPER: dict[str, Any] = (  # Appendix A.1. Only its 50 + 50 epochs are cut.
+    {"width": 256, "layers": 4, "refiner_layers": 4, "links": False, "dropout": 0.1, "kl_weight": 0.1, "kl_unit": 1.0}
+    | {"iou_weight": 0.0, "pretrain": 0.5, "pretrain_lr": 4e-4, "finetune_lr": 1e-5, "lr": 1e-4, "weight_decay": 0.01}
+    | {"batch": 64, "temperature": 1.0, "refine": 1.0, "tries": 1}
+)
+
+# ---- 2. Graphs -------------------------------------------------------------------------------------------------------
+
+PAD, MASK = 0, 1  # the first two words; the classes follow, then the predicates
+
+
+class Graphs(NamedTuple):
+    labels: Tensor  # (B, N) each object's word, or PAD
+    triples: Tensor  # (B, T, 3) subject index, predicate word (or PAD), object index
+    boxes: Tensor  # (B, N, 4) centre x, centre y, w, h in fractions of the page; zeros in a request
+
+
+def corner(boxes: Tensor) -> Tensor:
+    """Centre x, centre y, w, h -> the x, y, w, h of the files."""
+    return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., 2:]], -1)
+
+
+def vocabulary(schema: data.Schema) -> list[str]:
+    return ["[PAD]", "[MASK]", *schema.labels, *(schema.predicates or data.RELATIONS)]
+
+
+def to_graphs(layouts: Sequence[data.Layout], model: "LTNet", with_boxes: bool = False) -> Graphs:
+    """Layouts as tensors on the model's device, padded to the largest of them."""
+    words, first = vocabulary(model.schema), 2 + len(model.schema.labels)
+
+    def numbers(names: list[str], start: int, known: list[str], what: str) -> list[int]:
+        table = {
+            n: MASK if data.fold(n) == "[mask]" else start + data.find(n, known, what) for n in dict.fromkeys(names)
+        }
+        return [table[name] for name in names]
+
+    for a in layouts:
+        if not 0 < len(a) <= model.schema.slots or len(a.relations) > model.cfg.sentences:
+            raise data.Error(
+                f"graph {a.id or 1} has {len(a)} objects and {len(a.relations)} relations; this model takes "
+                f"1 to {model.schema.slots} objects and up to {model.cfg.sentences} relations"
+            )
+    counts, stated = (
+        np.array([(len(a), len(a.relations)) for a in layouts]).T,
+        [t for a in layouts for t in a.relations],
+    )
+    has_object, has_triple = (np.arange(max(1, n.max())) < n[:, None] for n in counts)
+    labels, triples = np.zeros(has_object.shape, np.int64), np.zeros((*has_triple.shape, 3), np.int64)
+    labels[has_object] = numbers([name for a in layouts for name in a.labels], 2, words[2:first], "object")
+    predicates = numbers([p for _, p, _ in stated], first, words[first:], "relation")
+    triples[has_triple] = np.array([(s, p, o) for (s, _, o), p in zip(stated, predicates, strict=True)]).reshape(-1, 3)
+    boxes = np.zeros((*has_object.shape, 4), np.float32)
+    if with_boxes:
+        boxes[has_object] = data.flatten(layouts)[0]
+        boxes[..., :2] += boxes[..., 2:] / 2
+    return Graphs(*(torch.from_numpy(x).to(model.link.device) for x in (labels, triples, boxes)))
+
+
+def pick(x: Tensor, index: Tensor) -> Tensor:
+    """For each graph, these rows of x: (B, N, D) and (B, M) -> (B, M, D)."""
+    return x.gather(1, index[..., None].expand(-1, -1, x.shape[-1]))
+
+
+def geometric(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
+    """Sentences for plain boxes (Section 4.1): each object takes a random partner, as subject or as object."""
+    which, swap = torch.rand(2, *g.labels.shape, generator=rng, device=g.labels.device)
+    n, me = (g.labels != PAD).sum(1, keepdim=True), torch.arange(g.labels.shape[1], device=g.labels.device)
+    partner = (me + 1 + (which * (n - 1)).long()) % n  # any other object
+    s, o = torch.where(swap < 0.5, me, partner), torch.where(swap < 0.5, partner, me)
+    word = 2 + len(model.schema.labels) + metrics.relation(corner(pick(g.boxes, s)), corner(pick(g.boxes, o)))
+    return g._replace(triples=torch.stack([s, word * (g.labels != PAD), o], -1))
+
+
+def vary(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
+    """A fresh telling of each training scene: its objects and sentences in any order, and sometimes only a part.
+
+    Departure: the paper always tells a whole scene, but people type two objects and one sentence.
+    """
+
+    def rand(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=rng, device=g.labels.device)
+
+    g = g if model.schema.predicates else geometric(g, model, rng)
+    (B, N), T, (s, word, o) = g.labels.shape, g.triples.shape[1], g.triples.unbind(-1)
+    leave_out, key = 0.3 * (rand(B, 1) < 0.2), rand(B, N) + (g.labels == PAD)
+    labels = g.labels * ((rand(B, N) >= leave_out) | (key == key.amin(1, keepdim=True)))  # one object always stays
+    word = word * (labels.gather(1, s) != PAD) * (labels.gather(1, o) != PAD) * (rand(B, T) >= leave_out)
+    index = (key + (labels == PAD)).argsort(1)
+    place = index.argsort(1)  # where each object went
+    triples = torch.stack([place.gather(1, s), word, place.gather(1, o)], -1)
+    return Graphs(labels.gather(1, index), pick(triples, (rand(B, T) + (word == PAD)).argsort(1)), pick(g.boxes, index))
+
+
+def to_words(g: Graphs) -> Tensor:
+    """(B, L, 4) for each word: which word, which object, which sentence, which part of it (Section 3.2). 0 is "none".
+
+    Departure: the paper draws a box for every mention of an object. So that one object has one box, even if no
+    sentence names it, the text opens with a roll call of the N objects, and those words get the boxes.
+    """
+    s, predicate, o = g.triples.unbind(-1)
+    ids, sentence = (torch.ones_like(x).cumsum(1) for x in (g.labels, s))  # 1, 2, 3, ...
+    roll = torch.stack([g.labels, ids, 0 * ids, 0 * ids], -1)
+    parts = [(g.labels.gather(1, s), s + 1), (predicate, 0 * s), (g.labels.gather(1, o), o + 1)]
+    said = torch.stack([torch.stack([*part, sentence, 0 * s + k + 1], -1) for k, part in enumerate(parts)], 2)
+    return torch.cat([roll, (said * (predicate != PAD)[..., None, None]).flatten(1, 2)], 1)
+
+
+def mask_words(words: Tensor, N: int, chosen: Tensor, whole: Tensor) -> Tensor:
+    """Hide the `chosen` words, (B, L); for those that are also `whole`, their object and part IDs too."""
+    word, obj, sentence, part = words.unbind(-1)
+    hidden = (obj[:, :, None] == obj[:, None, :N]) & (chosen & ~whole)[..., None]  # or the roll call gives it away
+    chosen_too = chosen | F.pad(hidden.any(1), (0, words.shape[1] - N))
+    return torch.stack(
+        [word.masked_fill(chosen_too, MASK), obj * ~(chosen & whole), sentence, part * ~(chosen & whole)], -1
+    )
+
+
+# ---- 3. Mixtures of Gaussians ----------------------------------------------------------------------------------------
+
+
+class Mixture:
+    """A distribution over two numbers (Equation 2): choose one of K Gaussians by its weight, then draw from it.
+
+    One Gaussian would put "the dog is left or right" in the middle. A mixture can keep the two cases apart.
+    """
+
+    def __init__(self, output: Tensor) -> None:
+        """A layer's (..., 6K) free numbers, bent into the ranges that a mixture needs."""
+        output = output.unflatten(-1, (-1, 6))
+        self.log_pi = output[..., 0].log_softmax(-1)  # (..., K) weights that sum to 1
+        self.mu = 0.5 + output[..., 1:3] / 4  # (..., K, 2) centres, in pages
+        self.sigma = 0.005 + F.softplus(output[..., 3:5]) / 4  # (..., K, 2) spreads; the floor forbids a spike
+        self.rho = 0.95 * output[..., 5].tanh()  # (..., K) correlations, which tilt the Gaussians
+
+    def log_prob(self, point: Tensor) -> Tensor:
+        """ln sum_i pi_i N(point; mu_i, sigma_i, rho_i), for (..., 2) points."""
+        x, y = ((point[..., None, :] - self.mu) / self.sigma).unbind(-1)
+        free = 1 - self.rho**2
+        exponent = (x**2 + y**2 - 2 * self.rho * x * y) / (2 * free)
+        return (self.log_pi - exponent - (2 * math.pi * self.sigma.prod(-1) * free.sqrt()).log()).logsumexp(-1)
+
+    def sample(self, temperature: float, rng: torch.Generator) -> Tensor:
+        """Temperature 1 is the mixture itself. Lower favours heavy Gaussians and their middles; 0 is the heaviest's."""
+        gumbel = -torch.empty_like(self.log_pi).exponential_(generator=rng).clamp(min=1e-30).log()
+        k = (self.log_pi + temperature * gumbel).argmax(-1)  # with this noise added, the largest is a fair draw
+        u, v = torch.randn((2, *self.rho.shape), generator=rng, device=k.device)
+        noise = torch.stack([u, self.rho * u + (1 - self.rho**2).sqrt() * v], -1)  # correlated, of unit variance
+        return (self.mu + temperature**0.5 * self.sigma * noise).take_along_dim(k[..., None, None], -2).squeeze(-2)
+
+    def mean(self) -> Tensor:
+        return (self.log_pi.exp()[..., None] * self.mu).sum(-2)
+
+    def kl(self, unit: float) -> Tensor:
+        """Equation 4: sum_i KL(N(mu_i, sigma_i, rho_i) || N(mu_i, unit^2 I)). It pulls each spread towards `unit`.
+
+        The paper says "unit variance". If the unit is the page, as in its preset, that asks for very wide Gaussians.
+        """
+        sigma = self.sigma / unit
+        return ((sigma**2 / 2 - sigma.log()).sum(-1) - 1 - (1 - self.rho**2).log() / 2).sum(-1)
+
+
+# ---- 4. The network --------------------------------------------------------------------------------------------------
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), nn.Linear(hidden, outputs))
+
+
+def unless(allowed: Tensor) -> Tensor:
+    """An attention bias that forbids what is not allowed."""
+    return ~allowed * -1e4
+
+
+class Layer(nn.Module):
+    """A Transformer layer, used by all three parts. `bias` is added to the attention scores before the softmax."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        D, self.heads = cfg.width, cfg.heads
+        self.q, self.k, self.v, self.mix = (nn.Linear(D, D) for _ in range(4))
+        self.norm1, self.norm2, self.mlp, self.drop = (
+            nn.LayerNorm(D),
+            nn.LayerNorm(D),
+            mlp(D, 2 * D, D),
+            nn.Dropout(cfg.dropout),
+        )
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+        q, k, v = (
+            x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in (self.q(query), self.k(key), self.v(value))
+        )
+        weights = (q @ k.mT * q.shape[-1] ** -0.5 + bias).softmax(-1)  # (B, heads, queries, keys)
+        return (weights @ v).transpose(1, 2).flatten(2)
+
+    def forward(self, h: Tensor, bias: Tensor, memory: Tensor | None = None, guide: Tensor | None = None) -> Tensor:
+        """Attend to h itself; also to a `memory`; or to h, with a `guide` deciding who looks at whom."""
+        with torch.autocast(h.device.type, torch.bfloat16, enabled=data.fast_bfloat16(h.device)):
+            x = self.norm1(h)
+            seen = x if memory is None else torch.cat([x, memory], 1)
+            query, key = (x, seen) if guide is None else (guide, guide)
+            h = h + self.drop(self.mix(self.attend(query, key, seen, bias)))
+            return h + self.drop(self.mlp(self.norm2(h)))
+
+
+class LTNet(nn.Module):
+    def __init__(self, cfg: Config, schema: data.Schema) -> None:
+        super().__init__()
+        self.cfg, self.schema, D, K = cfg, schema, cfg.width, cfg.components
+        sizes = [len(vocabulary(schema)), schema.slots + 1, cfg.sentences + 1, 4]
+        # The predictor (Section 3.2): four embeddings side by side, an encoder, and three heads for masked words.
+        self.embeddings = nn.ModuleList(nn.Embedding(n, D * w // 8) for n, w in zip(sizes, (5, 1, 1, 1), strict=True))
+        self.encoder, self.norm = nn.ModuleList(Layer(cfg) for _ in range(cfg.layers)), nn.LayerNorm(D)
+        self.guess = nn.ModuleList(nn.Linear(D, sizes[i]) for i in (0, 1, 3))
+        self.link = nn.Parameter(4.0 * ((torch.arange(cfg.heads) + torch.arange(2)[:, None]) % 2)[..., None, None])
+        # The generator (Section 3.3): a one-layer decoder over the boxes so far, and the heads of the mixtures.
+        self.previous, self.decoder = nn.Linear(4, D), Layer(cfg)
+        self.partner = mlp(2 * D + 8, 2 * D, D)
+        self.xy, self.wh, self.disparity = (  # Departure: with `links`, each head has a hidden layer
+            mlp(3 * D + extra, D, 6 * K) if cfg.links else nn.Linear(3 * D + extra, 6 * K) for extra in (0, 2, 0)
+        )
+        # The refiner (Section 3.4).
+        self.visual, self.textual, self.residual = nn.Linear(4, D), nn.Linear(3 * D, D), nn.Linear(D + 4, 4)
+        self.refiner = nn.ModuleList(Layer(cfg) for _ in range(cfg.refiner_layers))
+
+    def read(self, words: Tensor) -> Tensor:
+        """The predictor: (B, L, 4) words -> (B, L, D) features f, each of which knows the whole graph."""
+        word, obj, sentence, part = words.unbind(-1)
+        obj, part = obj * self.cfg.object_ids, part * self.cfg.part_ids
+        h = torch.cat([table(x) for table, x in zip(self.embeddings, (word, obj, sentence, part), strict=True)], -1)
+        bias = unless(word != PAD)[:, None, None]
+        if self.cfg.links:
+            # Departure: learning from ID embeddings that two words name one object is slow. So half the heads start
+            # out drawn to words of the same object, and half to words of the same sentence.
+            for ids, strength in zip((obj, sentence), self.link, strict=True):
+                bias = bias + strength * ((ids[:, :, None] == ids[:, None]) & (ids[:, None] > 0))[:, None]
+        for layer in self.encoder:
+            h = layer(h, bias)
+        return self.norm(h)
+
+    def context(self, g: Graphs, f: Tensor, boxes: Tensor) -> Tensor:
+        """c_i = [f_i, the whole graph's f, what the boxes before i tell] (Appendix A.1): (B, n, 3D) for n boxes."""
+        N, n, (s, predicate, o) = g.labels.shape[1], boxes.shape[1], g.triples.unbind(-1)
+        present = torch.cat([g.labels != PAD, (predicate != PAD).repeat_interleave(3, 1)], 1)  # (B, L)
+        summary = (f + unless(present)[..., None]).amax(1, keepdim=True)  # max pooling
+        boxes = 4 * boxes - 2  # to about unit size
+        h = f[:, :n] + self.previous(F.pad(boxes, (0, 0, 1, -1)))  # shifted by one: no box may see itself
+        if self.cfg.links:  # Departure: each sentence hands the box of its earlier object straight to its later one
+            said, later = f[:, N:].unflatten(1, (-1, 3)), (s > o)[..., None]  # (B, T, 3, D), (B, T, 1)
+            box = pick(boxes, torch.minimum(s, o).clamp(max=n - 1))
+            news = [said[:, :, 1], torch.where(later, said[:, :, 0], said[:, :, 2]), 2 * box * later, 2 * box * ~later]
+            to = (torch.maximum(s, o)[:, None] == torch.arange(n, device=f.device)[:, None]) & (s != o)[:, None]
+            h = h + (to & (predicate != PAD)[:, None]).float() @ self.partner(
+                torch.cat(news, -1)
+            )  # (B, n, T) @ (B, T, D)
+        earlier = torch.ones(len(f), n, n, dtype=torch.bool, device=f.device).tril()
+        h = self.decoder(h, unless(torch.cat([earlier, present[:, None].expand(-1, n, -1)], -1))[:, None], memory=f)
+        return torch.cat([f[:, :n], summary.expand(-1, n, -1), F.layer_norm(h, h.shape[-1:])], -1)
+
+    def size_given(self, c: Tensor, xy: Tensor) -> Mixture:
+        """The second factor of Equation 9: p(x, y, w, h | c) = p(x, y | c) p(w, h | c, x, y)."""
+        return Mixture(self.wh(torch.cat([c, 16 * xy - 8], -1)))
+
+    def disparities(self, g: Graphs, f: Tensor, c: Tensor) -> Mixture:
+        """A relation's word has no box: it predicts subject's centre - object's centre, before either is placed."""
+        before = pick(c, g.triples[..., ::2].amin(-1))[..., self.cfg.width :]
+        mixture = Mixture(self.disparity(torch.cat([f[:, g.labels.shape[1] + 1 :: 3], before], -1)))
+        mixture.mu = mixture.mu - 0.5
+        return mixture
+
+    def correct(self, g: Graphs, coarse: Tensor, c: Tensor, log_density: Tensor) -> Tensor:
+        """The refiner's (B, N, 4) residual. The boxes decide who attends to whom; their contexts are what is passed.
+
+        Equation 7 weights attention to box j by its density e_j: e_j exp(M_ij) / sum_j e_j exp(M_ij). That is a
+        softmax of M_ij + ln e_j, so it is one more bias.
+        """
+        bias = (unless(g.labels != PAD) + log_density.clamp(min=-50) * self.cfg.confidence)[:, None, None]
+        h, guide = self.textual(c), self.visual(4 * coarse - 2)
+        for layer in self.refiner:
+            h = layer(h, bias, guide=guide)
+        return self.residual(torch.cat([h / 8, 4 * coarse - 2], -1)) * bool(self.refiner)
+
+    def forward(self, g: Graphs, pretraining: bool, rng: torch.Generator) -> Tensor:
+        return loss(self, g, pretraining, rng)  # through `forward`, so that DistributedDataParallel sees it
+
+
+# ---- 5. The losses ---------------------------------------------------------------------------------------------------
+
+
+def mean_where(values: Tensor, mask: Tensor) -> Tensor:
+    return (values * mask).sum() / mask.sum().clamp(min=1)
+
+
+def loss(model: LTNet, g: Graphs, pretraining: bool, rng: torch.Generator) -> Tensor:
+    cfg, words, N = model.cfg, to_words(g), g.labels.shape[1]
+    # Equation 1: hide 15% of the sentences' words and guess them. After pre-training this goes on in a quarter of
+    # the graphs, or the predictor would forget how.
+    each, whole = torch.rand(2, *words.shape[:2], generator=rng, device=words.device)
+    some = torch.arange(len(words), device=words.device)[:, None] % (1 if pretraining else 4) == 0
+    chosen, whole = (each < 0.15) & (words[..., 3] > 0) & some, whole < 0.3
+    f = model.read(mask_words(words, N, chosen, whole))
+    guesses = zip(model.guess, (0, 1, 3), (chosen, chosen & whole, chosen & whole), strict=True)
+    total: Any = sum(mean_where(F.cross_entropy(h(f).mT, words[..., i], reduction="none"), m) for h, i, m in guesses)
+    if pretraining:
+        return total
+
+    # The generator learns each box from the true earlier ones (teacher forcing), so all N are learned in one pass.
+    objects, sentences, (s, _, o) = g.labels != PAD, g.triples[..., 1] != PAD, g.triples.unbind(-1)
+    c, centre = model.context(g, f, g.boxes), g.boxes[..., :2]
+    xy, wh, apart = Mixture(model.xy(c)), model.size_given(c, centre), model.disparities(g, f, c)
+    total = 0.05 * total  # the masked words are now a side task
+    for mixture, truth, mask in (
+        (xy, centre, objects),
+        (wh, g.boxes[..., 2:], objects),
+        (apart, pick(centre, s) - pick(centre, o), sentences),
+    ):  # Equations 3 and 4
+        total += mean_where(-mixture.log_prob(truth) / cfg.components + cfg.kl_weight * mixture.kl(cfg.kl_unit), mask)
+    mismatch = pick(xy.mean(), s) - pick(xy.mean(), o) - apart.mean()  # Equation 5: boxes and relations should agree
+    total += cfg.relation_weight * mean_where(mismatch.square().sum(-1), sentences)
+
+    if cfg.refiner_layers:  # The refiner learns on layouts that the generator really draws (Equation 8, lambda = 5)
+        coarse, log_density = draw_boxes(model, g, f, cfg.temperature, rng)
+        boxes = coarse + model.correct(g, coarse, model.context(g, f, coarse), log_density)
+        size, true = boxes[..., 2:].abs() + 1e-4, g.boxes[..., 2:]
+        error = 5 * ((boxes[..., :2] - centre) ** 2 + (size.sqrt() - true.sqrt()) ** 2).sum(-1)
+        # Departure: squared error finds the mean box, and the box that overlaps the truth most is another one.
+        both = ((size + true) / 2 - (boxes[..., :2] - centre).abs()).minimum(size).minimum(true).clamp(min=0).prod(-1)
+        total += mean_where(error - cfg.iou_weight * (both / (size.prod(-1) + true.prod(-1) - both) - 1), objects)
+    return total
+
+
+# ---- 6. Sampling -----------------------------------------------------------------------------------------------------
+
+
+def on_page(boxes: Tensor) -> Tensor:
+    """Trim boxes to the page, leaving at least a hundredth of it each way."""
+    start = corner(boxes)[..., :2].clamp(0, 0.99)
+    end = (boxes[..., :2] + boxes[..., 2:] / 2).clamp(max=1).maximum(start + 0.01)
+    return torch.cat([(start + end) / 2, end - start], -1)
+
+
+@torch.no_grad()
+def draw_boxes(model: LTNet, g: Graphs, f: Tensor, temperature: float, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The coarse layout, one box after another: (B, N, 4) boxes, and the (B, N) log density of each."""
+    boxes, log_density = torch.zeros_like(g.boxes), torch.zeros_like(g.boxes[..., 0])
+    for i in range(g.labels.shape[1]):
+        c = model.context(g, f, boxes[:, : i + 1])[:, i]
+        xy = (where := Mixture(model.xy(c))).sample(temperature, rng)
+        wh = (size := model.size_given(c, xy)).sample(temperature, rng)
+        boxes[:, i], log_density[:, i] = on_page(torch.cat([xy, wh], -1)), where.log_prob(xy) + size.log_prob(wh)
+    return boxes, log_density
+
+
+@torch.no_grad()
+def lay_out(model: LTNet, g: Graphs, f: Tensor, cfg: Config, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Draw, refine, and draw again where a geometric relation is broken: (B, N, 4) coarse and refined boxes."""
+    rule = [data.RELATIONS.index(w) if w in data.RELATIONS else -1 for w in map(data.fold, vocabulary(model.schema))]
+    wanted = torch.tensor(rule, device=f.device)[g.triples[..., 1]]  # (B, T); -1 for "rides", which no rule can check
+    best, broken = f.new_zeros(2, *g.boxes.shape), torch.full_like(wanted[:, 0], 10**6)
+    for _ in range(cfg.tries if cfg.temperature else 1):  # Departure, if over 1: the paper never checks
+        if not len(todo := broken.nonzero()[:, 0]):
+            break
+        part = Graphs(*(x[todo] for x in g))
+        coarse, log_density = draw_boxes(model, part, f[todo], cfg.temperature, rng)
+        # Departure: the refiner's loss asks every sample of a graph to become the one true layout, so its full
+        # correction makes them all alike. That is just right at temperature 0; above it, we go part of the way.
+        residual = model.correct(part, coarse, model.context(part, f[todo], coarse), log_density)
+        refined = on_page(coarse + max(cfg.refine, 1 - cfg.temperature) * residual)
+        found = metrics.relation(*(corner(pick(refined, part.triples[..., k])) for k in (0, 2)))
+        count = ((found != wanted[todo]) & (wanted[todo] >= 0)).sum(1)
+        better = count < broken[todo]
+        best[:, todo[better]], broken[todo[better]] = torch.stack([coarse, refined])[:, better], count[better]
+    return best[0], best[1]
+
+
+def batches(graphs: Sequence[data.Layout], size: int) -> Iterator[list[int]]:
+    """Indices of the graphs, `size` at a time. Graphs of like size go together, so that little is padding."""
+    order = sorted(range(len(graphs)), key=lambda i: (len(graphs[i]), len(graphs[i].relations)))
+    return (order[i : i + size] for i in range(0, len(order), size))
+
+
+@torch.no_grad()
+def generate(
+    model: LTNet, graphs: Sequence[data.Layout | str], seed: int = 0, coarse: bool = False, **sampling: Any
+) -> list[data.Layout]:
+    """One layout for each graph: typed text, or a Layout's labels and relations. Any [MASK] is filled in first.
+
+    `coarse` returns the boxes as they were before the refiner. `sampling` overrides temperature, refine or tries.
+    """
+    cfg, rng = replace(model.cfg, **sampling), torch.Generator(model.link.device).manual_seed(seed)
+    results = [fill_in(model, data.parse_graph(a, model.schema) if isinstance(a, str) else a)[0] for a in graphs]
+    for index in batches(results, 256):
+        g = to_graphs([results[i] for i in index], model)
+        boxes = corner(lay_out(model, g, model.read(to_words(g)), cfg, rng)[not coarse].cpu().double()).numpy()
+        for i, xywh in zip(index, boxes.clip(0), strict=True):
+            a = results[i]
+            w, h = model.schema.pages[1] if math.isnan(a.width + a.height) else (a.width, a.height)
+            results[i] = data.Layout(
+                a.labels, xywh[: len(a)].round(6) * (w, h, w, h), w, h, a.id or str(i + 1), a.relations
+            )
+    return results
+
+
+@torch.no_grad()
+def fill_in(model: LTNet, a: data.Layout) -> tuple[data.Layout, list[str]]:
+    """Replace each [MASK] in turn by its likeliest word (Figure 5b). Also returns the top guesses, as text."""
+    names, first, notes = vocabulary(model.schema), 2 + len(model.schema.labels), []
+    for k, name in enumerate([*a.labels, *(p for _, p, _ in a.relations)]):
+        if data.fold(name) == "[mask]":
+            words, t = to_words(to_graphs([a], model)), k - len(a)  # t: which relation, if it is one
+            place = (words[0, :, 1] == k + 1).nonzero()[-1, 0] if t < 0 else len(a) + 3 * t + 1
+            start, stop = (2, first) if t < 0 else (first, len(names))
+            chance = model.guess[0](model.read(words))[0, place, start:stop].softmax(-1)
+            top = [(names[start + i], chance[i].item()) for i in chance.argsort(descending=True)[:5].tolist()]
+            labels = [top[0][0] if i == k else label for i, label in enumerate(a.labels)]
+            relations = [(s, top[0][0] if i == t else p, o) for i, (s, p, o) in enumerate(a.relations)]
+            a = replace(a, labels=labels, relations=relations)
+            notes.append("[MASK]: " + ", ".join(f"{word} {p:.0%}" for word, p in top))
+    return a, notes
+
+
+def load(path: str | Path | None = None, device: str | None = None) -> LTNet:
+    """The model in a checkpoint; by default, the one pretrained on COCO."""
+    return data.load_model(path, "ltnet", LTNet, Config, device)
+
+
+# ---- 7. Training -----------------------------------------------------------------------------------------------------
+
+
+def train(run: data.Run, dataset: data.Dataset) -> LTNet:
+    """Both stages: masked words alone, then everything. Returns the running average of the weights."""
+    cfg, device, size = run.cfg, run.device, len(dataset.train)
+    if not cfg.steps and not cfg.minutes:  # own relations are the same in every epoch, and are soon memorised
+        cfg.steps = int(min(12_000, max(600, (20 if dataset.schema.predicates else 60) * size**0.5)))
+    model = LTNet(cfg, dataset.schema).to(device)
+    average = copy.deepcopy(model).eval().requires_grad_(False)
+    weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
+    # The whole set lives on the device, in up to eight equal groups by size; the steps take the groups in turn.
+    groups = [
+        to_graphs([dataset.train[i] for i in part], model, True) for part in batches(dataset.train, -(-size // 8))
+    ]
+    predictor = [p for part in (model.embeddings, model.encoder, model.norm, model.guess) for p in part.parameters()]
+    rest = [p for p in weights if all(p is not q for q in predictor)]
+    adamw = torch.optim.AdamW([{"params": predictor}, {"params": rest}], weight_decay=cfg.weight_decay, fused=True)
+    run.start(dataset, network=model, weights=average, adamw=adamw)  # on --resume, this restores all of them
+
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
+    network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if run.world > 1 else model
+    for layer in [*model.encoder, model.decoder, *model.refiner] * run.compile:
+        layer.compile(dynamic=True)  # by layer, and with no CUDA graphs: the shapes change from call to call
+
+    @torch.no_grad()
+    def held_out_loss() -> float:
+        rng = torch.Generator(device).manual_seed(0)  # the same graphs every time, so that the curve is smooth
+        g = vary(to_graphs(dataset.val[:512], average, True), average, rng)
+        return average(g, run.done() < cfg.pretrain, rng).item()
+
+    shown = with_relations(average, dataset.train[:8])
+    for done in run.steps(held_out_loss, preview=lambda: generate(average, shown)):  # it reports and saves in between
+        if cfg.dropout:
+            torch.manual_seed(run.rng.initial_seed() + 2**30)  # dropout has no generator of its own
+        group, pretraining = (
+            groups[run.step * 5 % 8 if len(groups) == 8 else run.step % len(groups)],
+            done < cfg.pretrain,
+        )
+        index = torch.randint(len(group.labels), (cfg.batch,), generator=run.rng, device=device)
+        total = network(vary(Graphs(*(x[index] for x in group)), model, run.rng), pretraining, run.rng)
+        model.zero_grad()
+        total.backward()
+        nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)  # a narrow Gaussian that misses has a huge gradient
+        # In each stage the learning rate rises (for a fifth, then for a tenth, of it) and falls in a straight line.
+        through = done / cfg.pretrain if pretraining else (done - cfg.pretrain) / (1 - cfg.pretrain)
+        warm = 0.2 if pretraining else 0.1
+        for part, lr in zip(adamw.param_groups, (cfg.finetune_lr, cfg.lr), strict=True):
+            part["lr"] = (cfg.pretrain_lr if pretraining else lr) * min(through / warm, (1 - through) / (1 - warm))
+        adamw.step()
+        with torch.no_grad():  # Departure: the average looks back over about the last twentieth of the run so far
+            torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (run.step + 1)))
+        run.losses.append(total.detach())
+    return average
+
+
+# ---- 8. Results ------------------------------------------------------------------------------------------------------
+
+
+def with_relations(model: LTNet, layouts: list[data.Layout]) -> list[data.Layout]:
+    """Layouts as scene graphs: as they are, or for plain boxes, with one fixed draw of the geometric relations."""
+    if model.schema.predicates:
+        return layouts
+    g, names = to_graphs(layouts, model, True), vocabulary(model.schema)
+    triples = geometric(g, model, torch.Generator(g.labels.device).manual_seed(0)).triples.tolist()
+    return [
+        replace(a, relations=[(s, names[p], o) for s, p, o in t if p]) for a, t in zip(layouts, triples, strict=True)
+    ]
+
+
+@torch.no_grad()
+def masked_accuracy(model: LTNet, graphs: list[data.Layout], train: list[data.Layout]) -> dict[str, metrics.Scores]:
+    """Table 4: hide one word of each graph. An object that another sentence names is far easier, so it is kept apart."""
+    g = to_graphs(graphs, model)
+    words, N = to_words(g), g.labels.shape[1]
+    dice = torch.rand(words.shape[:2], generator=torch.Generator().manual_seed(0)).to(words.device) * (
+        words[..., 3] > 0
+    )
+    chosen = (dice == dice.amax(1, keepdim=True)) & (dice > 0)
+    word, obj, _, part = words[chosen].T
+    mentions = (words[chosen.any(1), N:, 1] == obj[:, None]).sum(1)
+    alone, whole = (model.read(mask_words(words, N, chosen, chosen & hide))[chosen] for hide in (False, True))
+    seen = to_words(to_graphs(train, model))
+    commonest = [seen[..., 0][kind].mode().values for kind in (seen[..., 3] % 2 == 1, seen[..., 3] == 2)]
+    kinds = {
+        "word_named": (obj > 0) & (mentions > 1),
+        "word_unnamed": (obj > 0) & (mentions == 1),
+        "word_relation": obj == 0,
+    }
+    columns = {}
+    for name, guess in (
+        ("predictor", model.guess[0](alone).argmax(-1)),
+        ("commonest word", torch.where(obj > 0, *commonest)),
+    ):
+        columns[name] = {
+            k: 100 * mean_where(guess == word, m).item() if m.any() else "no such word" for k, m in kinds.items()
+        }
+    for key, head, truth in ("object_id", model.guess[1], obj), ("part_of_pair", model.guess[2], part):
+        columns["predictor"][key] = 100 * (head(whole).argmax(-1) == truth).float().mean().item()
+    return columns
+
+
+def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
+    real = with_relations(model, metrics.draw_from(dataset.test or dataset.train, 5000))
+    seed = model.cfg.seed
+    made = {"generated": generate(model, real, seed), "unchecked": generate(model, real, seed, tries=1)}
+    made |= {"coarse": generate(model, real, seed, True, tries=1), "most likely": generate(model, real, temperature=0)}
+    again = [generate(model, real, seed + 1), *(generate(model, real, seed + 1, c, tries=1) for c in (False, True))]
+    columns = {name: metrics.graph_scores(a, real, b) for (name, a), b in zip(made.items(), [*again, ()], strict=True)}
+    columns["class means"] = metrics.graph_scores(metrics.class_means(real, dataset.train), real)
+    columns["real"] = metrics.graph_scores(real, real)
+    tables = {"Held-out graphs" if dataset.test else "Training graphs: too few to hold any out": columns}
+    if any(a.relations for a in real):
+        tables["Masked words"] = masked_accuracy(model, real, with_relations(model, dataset.train[:5000]))
+    data.write(out / "samples.jsonl", made["generated"])
+    texts, how = [data.describe(a) for a in real[:5]], dict[str, Any](labels=model.schema.labels, named=True)
+    rows = generate(model, [a for a in real[:5] for _ in range(3)], seed)
+    grids: Any = {f"Generated, from {model.schema.name}": rows, "Data": real[:5]}
+    data.draw(grids, out / "samples.png", columns=(3, 1), beside=texts, **how)
+    grids = {"Coarse": made["coarse"][:5], "Refined": made["unchecked"][:5], "Most likely": made["most likely"][:5]}
+    data.draw(grids, out / "refined.png", columns=1, beside=texts, **how)
+    metrics.publish(tables, out)
+
+
+# ---- 9. The command line ---------------------------------------------------------------------------------------------
+
+
+def sample_command(args: Any) -> None:
+    if (args.graph is None) == (args.given is None) or (args.given and args.n):
+        raise data.Error('give either --graph "person left of dog" (with -n, if you like) or --given FILE')
+    model, out = load(args.checkpoint, args.device), data.out_folder(args.out, "ltnet-sample", args.given)
+    print(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {model.schema.name}")
+    if args.given:
+        graphs = data.read(args.given, geometry=False)
+    else:
+        graph, notes = fill_in(model, data.parse_graph(args.graph, model.schema))
+        print(*notes, sep="\n", end="\n" * bool(notes))
+        graphs = [graph] * (args.n or 4)
+    samples = generate(model, graphs, args.seed, **args.sampling)
+    broken = [(a, triple) for a, triple, holds in metrics.check_relations(samples) if not holds]
+    for a, triple in broken[:10]:
+        print(f"layout {a.id} does not satisfy: {data.describe(a, [triple])}")
+    if len(broken) > 10:
+        print(f"...and {len(broken) - 10:,} more relations are not satisfied")
+    texts = [data.describe(a) for a in samples[: 12 if args.given else 1]]
+    data.write_samples(
+        out, samples, model.schema, args.pictures, columns=1 if args.given else 4, beside=texts, named=True
+    )
+
+
+def begin(args: Any) -> tuple[data.Run, data.Dataset]:
+    """The run that a command line asks for, and its data."""
+    coco = (args.dataset or "").lower() in ("coco", "coco-stuff")  # filtered as in the paper's code
+    run = data.Run("ltnet", Config, PAPER, args, "scenes", {"slots": 8, "fewest": 3, "min_area": 0.02} if coco else {})
+    cfg = run.cfg
+    dataset = data.load(run.source, cfg.slots, cfg.fewest, cfg.min_area, cfg.sentences)
+    if dataset.schema.lines or dataset.schema.slots > 64:
+        raise data.Error(f"{run.source}: LT-Net lays out boxes, at most 64 a scene (see --slots)")
+    longest = max(len(a.relations) for a in dataset.train + dataset.val + dataset.test)
+    cfg.sentences = longest or dataset.schema.slots  # plain boxes get one sentence an object
+    return run, dataset
+
+
+def main() -> None:
+    args = data.arguments(__doc__, Config, sampling=["temperature", "refine", "tries"], graphs=True)
+    if args.command == "sample":
+        return sample_command(args)
+    run, dataset = begin(args)
+    model = train(run, dataset)
+    if run.rank == 0:
+        evaluate(model, dataset, run.out)
+
+
+def cli() -> None:
+    data.run_command(main)
+
+
+if __name__ == "__main__":
+    cli()

@@ -1,0 +1,220 @@
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import TINY, make, python, random_layout, save, schema
+
+import data
+import dolfin
+import metrics
+
+GOOD = {"id": "a", "width": 100, "height": 200, "boxes": [[10, 20, 30, 40], [5, 70, 8, 9]], "labels": ["é", "標題"]}
+COCO = {
+    "images": [{"id": 7, "file_name": "a", "width": 100, "height": 200}],
+    "categories": [{"id": 3, "name": "é"}, {"id": 90, "name": "標題"}],
+    "annotations": [
+        {"image_id": 7, "category_id": 3, "bbox": [10, 20, 30, 40], "segmentation": [[1, 2]]},
+        {"image_id": 7, "category_id": 3, "bbox": [1, 1, 1, 1], "iscrowd": 1},
+        {"image_id": "7", "category_id": 90, "bbox": [5, 70, 8, 9], "iscrowd": 0},
+    ],
+}
+
+
+def records(layouts):
+    data.write("records.jsonl", layouts)
+    return [json.loads(line) for line in Path("records.jsonl").read_bytes().splitlines()]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [GOOD | {"relations": [[0, "über", 1]]}, {"id": "w", "width": 5.5, "height": 4, "lines": [[0.1, 1, 2, 3]]}],
+)
+def test_round_trip(record):
+    assert records(data.read(save("a.jsonl", record))) == [record]
+
+
+@pytest.mark.parametrize(("name", "record"), [("a.jsonl", GOOD), ("A.JSONL", GOOD | {"extra": {}}), ("a.JSON", COCO)])
+@pytest.mark.parametrize("change", ["bom", "crlf", "blank", "keys"])
+def test_files_as_people_save_them(name, record, change):
+    text = json.dumps(record, ensure_ascii=False)
+    forms = {
+        "bom": "\ufeff" + text,
+        "crlf": text + "\r\n",
+        "blank": f"\n \n{text}\n\n",
+        "keys": text.replace("width", "Width"),
+    }
+    Path(name).write_bytes(forms[change].encode())
+    assert records(data.read(name)) == [GOOD]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (json.dumps(GOOD)[:50], "cut JSON"),
+        ("[1, 2]", "expected one layout"),
+        ({"boxes": [[1, 2, 3, float("nan")], [1, 2, 3, 4]]}, "NaN"),
+        ({"boxes": [[1, 2, 3], [1, 2, 3, 4, 5]]}, "four numbers"),
+        ({"boxes": [[1, 2, 3, "x"], [1, 2, 3, 4]]}, "'x'"),
+        ({"labels": ["a"]}, "2 boxes but 1 labels"),
+        ({"labels": "ab"}, "list of names"),
+        ({"labels": ["a", None]}, "not a name"),
+        ({"relations": [[0, "on", 2]]}, "indices from 0 to 1"),
+        ({"relations": [[-1, "on", 0]]}, "indices from 0 to 1"),
+        ({"width": 0}, "above 0"),
+        ({"labels": ["a"] * 2001}, "limit is 2,000"),
+        ('{"width": 1, "boxes": [], "labels": []}', "'height' is missing"),
+        ('{"width": 1, "height": 1, "lines": []}', "either boxes or lines"),
+        ('{"id": "\udce9"}', "not UTF-8"),
+    ],
+)
+def test_bad_lines_are_named(line, message):
+    text = f"{json.dumps(GOOD)}\n\n{line if isinstance(line, str) else json.dumps(GOOD | line)}\n"
+    Path("bad.jsonl").write_bytes(text.encode("utf-8", "surrogateescape"))
+    with pytest.raises(data.Error, match=f"bad.jsonl, line 3: .*{message}"):
+        data.read("bad.jsonl")
+
+
+def test_bad_files_are_named():
+    save("empty.jsonl")
+    save("orphan.json", COCO | {"categories": []})
+    save("lines.json", GOOD, GOOD)
+    save("text.pt", GOOD)
+    save("unit.jsonl", GOOD | {"boxes": [[0.1, 0.1, 0.5, 0.5]] * 2})
+    save("corner.jsonl", GOOD | {"boxes": [[10, 20, 40, 60], [60, 150, 90, 190]]})
+    save("many.jsonl", *(GOOD | {"id": i, "labels": [i, -i]} for i in range(1, 129)))
+    for name, message in {
+        "empty.jsonl": "no layouts",
+        "missing.jsonl": "no such",
+        "orphan.json": "annotation 1",
+        "lines.json": r"\.jsonl",
+        "text.pt": "not the kind",
+        "unit.jsonl": "normalised",
+        "corner.jsonl": "corners",
+        "many.jsonl": "256 classes; the limit is 255",
+    }.items():
+        with pytest.raises(data.Error, match=f"{name}.*{message}"):
+            data.load(name)
+    with pytest.raises(data.Error, match=r"semantic_annotations\.zip.*tools/prepare\.py rico"):
+        data.load("RICO")
+
+
+def test_every_drop_is_counted():
+    faulty = {"boxes": [[0, 0, 0, 5], [1, 1, 5, 5], [90, 0, 20, 5], [2, 2, 5, 5]], "labels": ["x", "É ", "x", "é"]}
+    faulty |= {"relations": [[1, "on", 3], [0, "on", 1]]}
+    long = {"boxes": [[1, 1, 2, 2]] * 300, "labels": ["é"] * 300}
+    dataset = data.load(save("a.jsonl", GOOD, GOOD | faulty, GOOD | long, GOOD | {"boxes": [], "labels": []}))
+    for text in "1 elements that are empty", "1 elements that are off", "1 layouts with more", "1 empty", "'É ' as 'é'":
+        assert text in dataset.report
+    assert (dataset.schema.labels, dataset.schema.slots, dataset.train[1].relations) == (
+        ["é", "標題"],
+        2,
+        [(0, "on", 1)],
+    )
+    assert [len(a) for a in dataset.raw] == [2, 4, 300, 0]
+
+
+def test_splits_are_stable_and_disjoint():
+    layouts = make("scenes", 1000)
+    whole, part = ({s: {a.id for a in p} for s, p in data.split({"all": x}).items()} for x in (layouts, layouts[::-3]))
+    assert all(part[s] <= whole[s] for s in whole) and sum(map(len, whole.values())) == 1000
+    assert [len(whole[s]) / 1000 for s in ("train", "val", "test")] == pytest.approx([0.85, 0.05, 0.1], abs=0.025)
+
+
+def test_a_folder_keeps_its_own_splits():
+    layouts = make("synthetic", 130)
+    for name, part in {"train": layouts[:100], "val": layouts[100:110], "test": layouts[110:]}.items():
+        data.write(f"home/publaynet/{name}.jsonl", part)
+    dataset = data.load("publaynet")
+    assert "own splits" in dataset.report and [len(dataset.train), len(dataset.val), len(dataset.test)] == [100, 10, 20]
+
+
+@pytest.mark.parametrize("name", list(data.BUILT_IN))
+def test_built_in_sets_are_clean_seeded_and_labelled(name):
+    dataset = data.load(name)
+    assert "synthetic" in dataset.schema.name and "dropped" not in dataset.report
+    assert data.fingerprint(dataset.raw[:50]) == data.fingerprint(data.fetch(name)[1]["all"][:50])
+    assert name != "synthetic" or metrics.overlap(dataset.raw) == 0
+
+
+@pytest.mark.parametrize("served", ["whole", "cut", "other"])
+def test_download(served, monkeypatch):
+    content = bytes(range(256)) * 100
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write({"whole": content, "cut": content[:999], "other": content[::-1]}[served])
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request).start()
+        monkeypatch.setattr(data, "SAMPLE_URL", f"http://127.0.0.1:{server.server_port}/test.pt")
+        monkeypatch.setattr(data, "SAMPLE_SHA256", hashlib.sha256(content).hexdigest())
+        monkeypatch.setattr(data, "read", Path.read_bytes)
+        if served == "whole":  # the server answers once, so the second call must not ask again
+            assert data.fetch("publaynet") == data.fetch("publaynet") and data.fetch("publaynet")[1] == {"all": content}
+        else:
+            with pytest.raises(data.Error, match="cut short or is another file"):
+                data.fetch("publaynet")
+            assert not Path("home").exists()
+
+
+def test_no_network():
+    done = python("dolfin.py", "--dataset", "publaynet")  # through a proxy on loopback that is not there
+    assert done.returncode == 1 and "Traceback" not in done.stderr and not Path("runs").exists()
+    assert str(Path("home/publaynet/sample.pt")) in done.stderr and "`python dolfin.py` needs no" in done.stderr
+
+
+def test_publaynet_readers(shared):
+    folder = shared / "data/publaynet"
+    ours, theirs = data.read(folder / "sample.pt"), data.read(folder / "pages.jsonl")
+    assert [(a.id, a.width, a.height, a.labels) for a in ours] == [(a.id, a.width, a.height, a.labels) for a in theirs]
+    np.testing.assert_allclose(*(np.vstack([a.boxes for a in x]) for x in (ours, theirs)), atol=0.006)
+    assert hashlib.sha256((folder / "sample.pt").read_bytes()).hexdigest() == data.SAMPLE_SHA256
+    native = data.read(folder / "coco_format_20_pages.json")
+    assert (len(native), sum(map(len, native))) == (20, 193)
+
+
+def test_warping_keeps_pages_tidy():
+    layouts, of = make("synthetic", 100), schema(data.PUBLAYNET, 16)
+    rows = data.to_rows(layouts, of)
+    warped = data.augment(rows, 0.4, False, torch.Generator().manual_seed(0))
+    assert (warped - rows).nan_to_num().abs().max() > 0.05 and warped[..., :4].nan_to_num().min() >= 0
+    assert torch.equal(*(x[:, 1:, 0] == x[:, :-1, 0] for x in (rows, warped)))
+    assert metrics.overlap(data.from_rows(warped, of)) == 0
+
+
+def test_order_ignores_how_elements_were_listed():
+    rng, of = np.random.default_rng(0), schema(slots=8)
+    for what in "labels", "sizes", "boxes":
+        layouts = data.keep([random_layout(rng, 6) for _ in range(50)], what)
+        rows = [data.to_rows(x, of) for x in (layouts, [a.select(rng.permutation(6).tolist()) for a in layouts])]
+        assert torch.equal(*(x.take_along_dim(data.order(x), 1).nan_to_num(-1) for x in rows))
+
+
+def test_labels_stay_text_in_pictures():
+    names = ["$\\frac$", "_hidden", "標題", "عنوان"]
+    fig = data.draw([data.Layout(names, [[1, 1, 9, 9]] * 4, 20, 10)], "a.png")
+    assert sorted(text.get_text() for text in fig.legends[0].get_texts()) == sorted(names)
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_controlnet_image():
+    image = data.render(data.Layout(["line"], None, 200, 100, lines=[[0, 25, 100, 25]]))
+    assert image.shape == (256, 512, 3) and image[62:66, :255].max(0).min() > 180
+    assert image[:60].max() == image[68:].max() == image[:, 260:].max() == 0
+
+
+def test_command_and_three_typed_layouts(command):
+    save("my.jsonl", GOOD, GOOD | {"id": 2, "width": 400}, GOOD | {"id": "c", "labels": ["é", "é"]})
+    assert "é 4, 標題 2" in command(data, "my.jsonl --out seen")
+    assert (
+        records(data.read("seen/layouts.jsonl")) == records(data.read("my.jsonl")) and Path("seen/layouts.png").exists()
+    )
+    assert "too few to hold any out" in command(dolfin, f"--dataset my.jsonl --steps 2 {TINY['dolfin']}")

@@ -1,0 +1,254 @@
+"""What all three models promise of a run: its outputs, exact resuming, and that no work is ever lost."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TINY, make, python, schema
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import data
+import dolfin
+import dolfin_ar
+import export
+import ltnet
+
+every = pytest.mark.parametrize("module", [dolfin, dolfin_ar, ltnet])
+
+
+@pytest.fixture
+def train(command, pages):
+    return lambda module, flags: command(module, f"--dataset {pages} {TINY[module.__name__]} {flags}")
+
+
+def at_step(monkeypatch, step, action):
+    steps = data.Run.steps
+
+    def hooked(run, *args, **kwargs):
+        for done in steps(run, *args, **kwargs):
+            if run.step == step:
+                action(run)
+            yield done
+
+    monkeypatch.setattr(data.Run, "steps", hooked)
+
+
+def weights(folder):
+    return torch.load(f"{folder}/model.pt", weights_only=True)["weights"]
+
+
+@every
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_an_interrupted_run_ends_like_a_straight_one(module, preset, train, command, monkeypatch):
+    out = train(module, f"--preset {preset} --steps 30 --out straight")
+    assert "Loaded pages.jsonl: 60 layouts" in out and "held-out" in out and "left" in out
+    names = {"model.pt", "samples.jsonl", "samples.png", "loss.png", "metrics.json"}
+    names |= {"refined.png"} if module is ltnet else {"trajectory.png", "conditions.png"}
+    assert {f.name for f in Path("straight").iterdir()} == names
+    at_step(monkeypatch, 23, lambda run: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt, match="Saved at step 24"):
+        train(module, f"--preset {preset} --steps 30 --out broken")
+    assert "from step 24" in command(module, "--resume --out broken")
+    torch.testing.assert_close(weights("broken"), weights("straight"), atol=0, rtol=0)
+    assert Path("broken/samples.jsonl").read_text() == Path("straight/samples.jsonl").read_text()
+
+
+def test_earlier_runs_are_safe(train, command):
+    train(dolfin, "--steps 2")
+    first = Path("runs/dolfin-pages/model.pt").read_bytes()
+    train(dolfin, "--steps 3")
+    assert "from step 3, in " + str(Path("runs/dolfin-pages-2")) in train(dolfin, "--resume")
+    data.write("other.jsonl", make("synthetic", 61)[1:])
+    for flags, message in [
+        ("", "already holds a run"),
+        ("--resume --lr 0.5", "--lr 0.01, not 0.5"),
+        ("--resume --dataset other.jsonl", "not the data"),
+    ]:
+        with pytest.raises(data.Error, match=message):
+            train(dolfin, f"--out runs/dolfin-pages {flags}")
+    with pytest.raises(data.Error, match="could not be resumed"):
+        command(export, "runs/dolfin-pages/model.pt runs/dolfin-pages/model.pt")
+    assert Path("runs/dolfin-pages/model.pt").read_bytes() == first
+    command(export, "runs/dolfin-pages small/model.pt")
+    torch.testing.assert_close(
+        dolfin.load("small").embed.weight, weights("runs/dolfin-pages")["embed.weight"], atol=1e-3, rtol=0
+    )
+    with pytest.raises(data.Error, match="weights only"):
+        train(dolfin, "--resume --out small")
+
+
+@every
+def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(module, train, monkeypatch):
+    at_step(monkeypatch, 3, lambda run: next(run.parts["network"].parameters()).data.fill_(torch.nan))
+    with pytest.raises(data.Error, match="NaN"):
+        train(module, "--steps 6 --out run")
+    assert all(w.isfinite().all() for w in weights("run").values())
+
+
+def test_a_full_disk_leaves_the_old_checkpoint(train, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    at_step(monkeypatch, 1, lambda run: monkeypatch.setattr(os, "fsync", full))
+    with pytest.raises(data.Error, match="No space left"):
+        train(dolfin, "--steps 3 --out run")
+    assert weights("run") and not list(Path("run").glob("*.partial"))
+
+
+def test_a_run_killed_while_saving_resumes(pages, command):
+    """The process dies with the new checkpoint written out, but not yet renamed."""
+    code = "import os, dolfin; os.fsync = lambda _: os.path.exists('run/model.pt') and os._exit(9); dolfin.cli()"
+    flags = f"--dataset {pages} --steps 4 --out run {TINY['dolfin']}".split()
+    assert (
+        subprocess.run([sys.executable, "-c", code, *flags], env=os.environ | {"PYTHONPATH": str(ROOT)}).returncode == 9
+    )
+    assert "from step 0" in command(dolfin, "--resume --out run") and not list(Path("run").glob("*.partial"))
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("sprung"),)
+
+
+def test_wrong_checkpoints():
+    whole = (ROOT / "pretrained/dolfin.pt").read_bytes()
+    Path("cut.pt").write_bytes(whole[: len(whole) // 2])
+    saved = data.read_checkpoint(None, "dolfin")
+    contents = {"trap": Trap(), "list": [1], "new": saved | {"format": 2}, "edited": saved | {"weights": {}}}
+    for name, content in contents.items():
+        torch.save(content, f"{name}.pt")
+    for path, message in {
+        "cut.pt": "cut short",
+        "trap.pt": "not the kind",
+        "list.pt": "not a checkpoint",
+        "new.pt": "format 2",
+        "edited.pt": "does not fit",
+        "none.pt": "no such checkpoint",
+        ROOT / "pretrained/ltnet.pt": "written by ltnet.py",
+    }.items():
+        with pytest.raises(data.Error, match=message):
+            dolfin.load(path)
+    assert not Path("sprung").exists()
+
+
+@every
+@pytest.mark.parametrize("flags", ["--steps -1", "--lr nan", "--heads 7", "--steps 5 --minutes 1", "--width 0"])
+def test_senseless_flags(module, flags, command):
+    with pytest.raises(data.Error, match=flags.split()[0]):
+        command(module, flags)
+    assert not Path("runs").exists()
+
+
+def test_a_run_by_the_clock(train):
+    train(dolfin, "--minutes 0.01 --out run")
+    assert torch.load("run/model.pt", weights_only=True)["training"]["seconds"] >= 0.6
+
+
+@every
+def test_a_model_file_and_the_two_shared_ones_are_a_whole_program(module, pages):
+    for name in module.__name__, "data", "metrics":
+        shutil.copy(ROOT / f"{name}.py", ".")
+    flags = f"--steps 2 --out run {TINY[module.__name__]}".split()
+    environment = os.environ | {"PYTHONPATH": "", "PYTHONIOENCODING": "ascii"}
+    done = python(Path(f"{module.__name__}.py").resolve(), *flags, env=environment)
+    assert done.returncode == 0 and "Loaded synthetic" in done.stdout and not done.stderr
+    assert json.loads(Path("run/metrics.json").read_text())["count"] > 100
+
+
+def test_importing_and_sampling_change_nothing_global():
+    code = """
+import sys, torch
+state = torch.get_rng_state()
+import dolfin, dolfin_ar, ltnet
+dolfin.generate(dolfin.load(), 1), ltnet.generate(ltnet.load(), ["cat"])
+assert torch.equal(state, torch.get_rng_state()) and not {"matplotlib", "scipy"} & sys.modules.keys()
+"""
+    assert subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}).returncode == 0
+
+
+WORKER = """
+import importlib, os, signal, sys, torch, data
+module, rank, steps, write = importlib.import_module(sys.argv.pop(1)), os.environ["RANK"], data.Run.steps, data.write_bytes
+def watched(run, *args, **kwargs):
+    for done in steps(run, *args, **kwargs):
+        draw = torch.rand(4, generator=torch.Generator().set_state(run.rng.get_state()))
+        if (run.step, rank) == (3, "1"):
+            signal.raise_signal(signal.SIGINT)
+        yield done
+        torch.save([run.step, draw, run.parts["network"].state_dict()], f"rank{rank}.pt")
+data.Run.steps, data.write_bytes = watched, lambda *args: (open(f"wrote{rank}", "w").close(), write(*args))
+try:
+    module.main()
+except KeyboardInterrupt:
+    pass
+"""
+
+
+@pytest.mark.parametrize("name", ["dolfin", "ltnet"])
+def test_two_processes(name, pages):
+    Path("worker.py").write_text(WORKER)
+    torchrun = [sys.executable, *"-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d".split()]
+    torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "worker.py", name, "--"]
+    environment = os.environ | {
+        "PYTHONPATH": str(ROOT),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    for flags, last in (f"--dataset {pages} --steps 8 {TINY[name]}", 3), ("--resume", 7):
+        line = [*torchrun[:-1], *f"{flags} --device cpu --out run".split()]
+        done = subprocess.run(line, env=environment, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0 and done.stdout.count("Loaded") == 1, done.stderr
+        first, second = (torch.load(f"rank{rank}.pt", weights_only=True) for rank in range(2))
+        assert first[0] == second[0] == last and not torch.equal(first[1], second[1])
+        torch.testing.assert_close(first[2], second[2], atol=0, rtol=0)
+    assert [f.name for f in Path().glob("wrote*")] == ["wrote0"] and Path("run/metrics.json").exists()
+
+
+class OneDevice(TorchDispatchMode):
+    """Fails on any operation that would mix devices on a GPU."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.dim()]
+        assert len({x.device for x in tensors}) < 2, operation
+        return operation(*args, **kwargs or {})
+
+
+@every
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_a_step_stays_on_its_device_and_never_waits_for_it(module, preset, monkeypatch):
+    """The "meta" device stands in for a GPU. It holds no values, so reading one back fails too."""
+    monkeypatch.setattr(
+        torch, "autocast", lambda *args, **kwargs: torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
+    )
+    cfg = module.Config(**(module.PAPER if preset == "paper" else {}) | {"width": 16, "heads": 2})
+    network = {dolfin: dolfin.Dolfin, dolfin_ar: dolfin_ar.DolfinAR, ltnet: ltnet.LTNet}[module]
+    model, layouts = network(cfg, schema(data.PUBLAYNET, 16)).to("meta"), make("synthetic", 2)
+    batch = ltnet.to_graphs(layouts, model, True) if module is ltnet else data.to_rows(layouts, model.schema).to("meta")
+    with OneDevice():
+        if module is ltnet:
+            model(ltnet.vary(batch, model, None), False, None).backward()
+        else:
+            x0, known = module.make_batch(batch, model, None, 0.1)
+            module.diffusion_loss(model, model, x0, known, None).backward()
+            module.Muon([model.embed.weight]).step()
+            steps = module.denoise(model, x0, cfg, None)
+            assert module.decode([next(steps), next(steps)][1][0], model, known[..., 0]).is_meta
+    assert sum(p.grad is not None for p in model.parameters()) > 20
+
+
+@every
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("flags", ["", "--compile"])
+def test_a_run_moves_between_gpu_and_cpu(module, flags, train, command, monkeypatch):
+    at_step(monkeypatch, 10, lambda run: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(module, f"--steps 20 --out run --device cuda {flags}")
+    assert "on cpu" in command(module, "--resume --out run --device cpu")
+    assert len(module.generate(module.load("run", "cuda"), ["text above title"] if module is ltnet else 1)) == 1

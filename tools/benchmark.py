@@ -1,0 +1,247 @@
+"""Measure the speed and quality figures of docs/results.md. Run it on an idle machine.
+
+    python tools/benchmark.py                    everything, in about half an hour on two cores
+    python tools/benchmark.py models scores      or some of these parts:
+
+models   each model and preset: layouts a second, time to the first picture, memory, share of the matrix-multiply rate
+scores   each reader and metric, on all the data and on ten times as much, on one thread
+fid      layout FID as real layouts are damaged more and more
+steps    quality against the number of sampling steps (steps.png)
+time     quality against training time, for both presets (time.png)
+"""
+
+import argparse
+import importlib
+import json
+import multiprocessing
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+import data  # noqa: E402
+import dolfin  # noqa: E402
+import metrics  # noqa: E402
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells: object) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def seconds(job: Callable[[], Any], budget: float = 1.0) -> float:
+    """The median time of a job, over as many runs as fit the budget."""
+    times: list[float] = []
+    while sum(times) < budget:
+        start = time.perf_counter()
+        job()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def peak_memory() -> str:
+    if sys.platform == "win32":
+        return "n/a"
+    import resource
+
+    return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == 'darwin' else 1e6):.2f} GB"
+
+
+def alone(job: Callable[..., None], *args: Any) -> None:
+    """Run a job in a process of its own, so that its peak memory is its own."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(job, args)
+
+
+def timed_steps(run: data.Run, found: dict[str, float], *_: Any, **__: Any) -> Iterator[float]:
+    """In place of Run.steps: count the arithmetic of a step and time it, with no reports in between."""
+    with FlopCounterMode(display=False) as counter:
+        for step in range(8):  # LT-Net takes eight sizes of graph in turn
+            run.step = step
+            yield 0.6
+    start = time.perf_counter()
+    while run.step % 8 != 7 or time.perf_counter() - start < 4:
+        run.step += 1
+        yield 0.6
+    run.losses[-1].item()  # waits for a GPU to finish
+    found |= {"flops": counter.get_total_flops() / 8, "seconds": (time.perf_counter() - start) / (run.step - 7)}
+
+
+def measure_model(name: str, flags: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as out:
+        start, flags = time.perf_counter(), [*flags, "--out", out]
+        with subprocess.Popen([sys.executable, ROOT / f"{name}.py", *flags], stdout=subprocess.DEVNULL) as command:
+            while not Path(out, "samples.png").exists() and command.poll() is None:
+                time.sleep(0.02)
+            picture = time.perf_counter() - start
+            command.kill()
+    module, sys.argv = importlib.import_module(name), [name, *flags]
+    run, dataset = module.begin(data.arguments(None, module.Config, []))
+    step: dict[str, float] = {}
+    run.steps, run.say = partial(timed_steps, run, step), lambda text: None
+    model = module.train(run, dataset)
+    many = 1000 if run.cfg.width < 512 or run.device.type == "cuda" else 32
+    requests = [module.with_relations(model, dataset.train[:n]) if name == "ltnet" else n for n in (1, many)]
+    one, batch = (seconds(partial(module.generate, model, request)) for request in requests)
+    x = torch.ones(2048, 2048, device=run.device, dtype=torch.bfloat16 if data.fast_bfloat16(run.device) else None)
+    share = step["flops"] / step["seconds"] / (2 * 2048**3 / seconds(lambda: x @ x, 0.5))
+    rates = (f"{rate:,.{int(rate < 100)}f}" for rate in (run.cfg.batch / step["seconds"], 1 / one, many / batch))
+    size = sum(p.numel() for p in model.parameters()) / 1e6
+    row(name, flags[1], f"{size:.1f} M", *rates, f"{picture:.1f} s", peak_memory(), f"{share:.0%}")
+
+
+def models(args: argparse.Namespace) -> None:
+    rates = "Training, layouts/s", "Sampling one, layouts/s", "Sampling many, layouts/s"
+    header("Model", "Preset", "Weights", *rates, "First picture", "Peak memory", "Share of matmul rate")
+    for name, dataset in ("dolfin", args.dataset), ("dolfin_ar", args.dataset), ("ltnet", args.scenes):
+        for preset in "fast", "paper":
+            alone(measure_model, name, ["--preset", preset, "--dataset", dataset])
+
+
+def measure_scores(source: str, copies: int) -> None:
+    torch.set_num_threads(1)
+    pages = [replace(a, id=f"{k}-{a.id}", boxes=a.boxes.round(2)) for a in data.load(source).raw for k in range(copies)]
+    pages = pages if copies == 1 else metrics.draw_from(pages, len(pages))
+    first, second = pages[: len(pages) // 2], pages[len(pages) // 2 :]
+    names = {name: i for i, name in enumerate({c for a in pages for c in a.labels})}
+    with tempfile.TemporaryDirectory() as folder:
+        data.write(lines := Path(folder, "a.jsonl"), pages)
+        with (coco := Path(folder, "a.json")).open("w") as file:
+            images = [{"id": a.id, "width": a.width, "height": a.height} for a in pages]
+            boxes = ((a.id, names[c], box) for a in pages for c, box in zip(a.labels, a.boxes.tolist(), strict=True))
+            listed = ",".join(f'{{"image_id": {json.dumps(i)}, "category_id": {c}, "bbox": {b}}}' for i, c, b in boxes)
+            head = json.dumps({"images": images, "categories": [{"id": i, "name": c} for c, i in names.items()]})
+            file.write(f'{head[:-1]}, "annotations": [{listed}]}}')
+        jobs: list[Any] = [partial(data.read, lines), partial(data.read, coco), partial(data.load, lines)]
+        jobs += [
+            partial(metrics.alignment, pages),
+            partial(metrics.overlap, pages),
+            partial(metrics.docsim, pages, pages),
+        ]
+        jobs += [
+            partial(score, first, second) for score in (metrics.max_iou, metrics.coverage, metrics.nearest_training)
+        ]
+        row(f"{len(pages):,}", *(f"{seconds(job):.2f} s" for job in jobs), peak_memory())
+
+
+def scores(args: argparse.Namespace) -> None:
+    halves = "MaxIoU, halves", "Coverage, halves", "Copy check, halves"
+    header("Layouts", "Read .jsonl", "Read COCO", "Load", "Alignment", "Overlap", "DocSim", *halves, "Peak memory")
+    for copies in 1, 10:
+        alone(measure_scores, args.dataset, copies)
+
+
+def fid(args: argparse.Namespace) -> None:
+    dataset, rng, noise = data.load(args.dataset), random.Random(0), np.random.default_rng(0)
+    real, labels, features = (
+        metrics.draw_from(dataset.train, 2000),
+        dataset.schema.labels,
+        metrics.fid_features(dataset.test),
+    )
+    damages: dict[str, Callable[[data.Layout, float], data.Layout]] = {
+        "Boxes jittered by up to 4% of the page's width": lambda a, k: replace(
+            a, boxes=a.boxes + noise.normal(0, 0.04 * k * a.width, a.boxes.shape)
+        ),
+        "Labels redrawn": lambda a, k: replace(
+            a, labels=[rng.choice(labels) if rng.random() < k else c for c in a.labels]
+        ),
+        f"Class '{labels[1]}' removed": lambda a, k: a.select(
+            [i for i, c in enumerate(a.labels) if c != labels[1] or rng.random() >= k]
+        ),
+        "Pages replaced by one of five": lambda a, k: rng.choice(real[:5]) if rng.random() < k else a,
+    }
+    amounts, reference = (0, 0.25, 0.5, 0.75, 1), features(dataset.test)
+    header("Layout FID", *(f"{k:.0%}" for k in amounts))
+    for name, damage in damages.items():
+        row(name, *(f"{metrics.frechet(features([damage(a, k) for a in real]), reference):.2f}" for k in amounts))
+
+
+def plot(path: Path, xlabel: str, curves: dict[str, dict[float, metrics.Scores]], real: metrics.Scores) -> None:
+    keys = "alignment", "overlap", "coverage"
+    header(xlabel, "", *(metrics.SCORES[key][0] for key in keys))
+    for name, points in curves.items():
+        for x, found in points.items():
+            row(f"{x:g}", name, *(f"{found[key]:.{metrics.SCORES[key][2]}f}" for key in keys))
+    with data.figure(path, 10, 3) as fig:
+        fig.set_layout_engine("constrained")
+        for key, ax in zip(keys, fig.subplots(1, 3), strict=True):
+            for name, points in curves.items():
+                ax.loglog(list(points), [found[key] for found in points.values()], "o-", label=name)
+            ax.axhline(max(real[key], 1e-3), color="k", ls=":", label="real")
+            ax.set_xticks(list(points), [f"{x:g}" for x in points])
+            ax.set(xlabel=xlabel, title=f"{metrics.SCORES[key][0]} (lower is better)")
+            ax.tick_params("x", which="minor", labelbottom=False)
+        ax.legend()
+
+
+def steps(args: argparse.Namespace) -> None:
+    model, dataset = dolfin.load(args.checkpoint), data.load(args.dataset)
+    samplers = {"DDIM, looking ahead": {}, "DDPM": {"sampler": "ddpm"}}
+
+    def quality(K: int, how: dict[str, Any]) -> metrics.Scores:
+        return metrics.score(dolfin.generate(model, 2000, sample_steps=K, **how), dataset.test)
+
+    curves: Any = {name: {K: quality(K, how) for K in (10, 20, 30, 50, 100)} for name, how in samplers.items()}
+    plot(
+        args.out / "steps.png",
+        "Sampling steps",
+        curves,
+        metrics.score(metrics.draw_from(dataset.train, 2000), dataset.test),
+    )
+
+
+def training_time(args: argparse.Namespace) -> None:
+    dataset, curves = data.load(args.dataset), dict[str, Any](fast={}, paper={})
+    for preset, points in curves.items():
+        for minutes in args.minutes:
+            with tempfile.TemporaryDirectory() as out:
+                sys.argv[1:] = ["--dataset", args.dataset, "--preset", preset, "--minutes", str(minutes), "--out", out]
+                run, _ = dolfin.begin(data.arguments(None, dolfin.Config, []))
+                run.say = lambda text: None  # type: ignore[method-assign]
+                model = dolfin.train(run, dataset)
+            count = 2000 if preset == "fast" or run.device.type == "cuda" else 100  # the paper's sampler is slow
+            points[minutes] = metrics.score(dolfin.generate(model, count), dataset.test)
+    plot(
+        args.out / "time.png",
+        "Minutes of training",
+        curves,
+        metrics.score(metrics.draw_from(dataset.train, 2000), dataset.test),
+    )
+
+
+def main() -> None:
+    parts = {"models": models, "scores": scores, "fid": fid, "steps": steps, "time": training_time}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help="default: all")
+    parser.add_argument("--dataset", default="publaynet", help="for Dolfin and the scores")
+    parser.add_argument("--scenes", default="scenes", help="for LT-Net")
+    parser.add_argument("--checkpoint", type=Path, help="for `steps` (default: the pretrained weights)")
+    parser.add_argument("--minutes", type=float, nargs="+", default=[0.25, 1, 4], help="for `time`")
+    parser.add_argument("--out", type=Path, help="folder for the plots (default: a new one under runs/)")
+    args = parser.parse_args()
+    args.out = data.out_folder(args.out, "benchmark")
+    for part in [list(parts)[data.find(name, list(parts), "part")] for name in args.parts] or parts:
+        parts[part](args)
+
+
+if __name__ == "__main__":
+    data.run_command(main)

@@ -1,0 +1,28 @@
+"""Strip a checkpoint down to what sampling needs: the averaged weights, in half precision.
+
+python tools/export.py runs/dolfin-publaynet/model.pt pretrained/dolfin.pt
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import data
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("target", type=Path)
+    args = parser.parse_args()
+    saved = data.read_checkpoint(args.checkpoint, None)
+    if args.target.exists() and "training" in data.read_checkpoint(args.target, None):
+        raise data.Error(f"{args.target} is a run's own checkpoint, and could not be resumed afterwards")
+    saved.pop("training", None)
+    data.save_tensors(args.target, saved | {"weights": {name: w.half() for name, w in saved["weights"].items()}})
+    print(f"Wrote {args.target}, {args.target.stat().st_size / 1e6:.1f} MB")
+
+
+if __name__ == "__main__":
+    data.run_command(main)
