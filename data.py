@@ -28,7 +28,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from difflib import SequenceMatcher, get_close_matches
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -416,7 +416,7 @@ def synthetic_scene(rng: random.Random) -> Layout:
     return Layout(labels, np.round(boxes, 2), 640, 480)
 
 
-BUILT_IN = {"synthetic": (synthetic_page, 2500), "rooms": (synthetic_room, 4000), "scenes": (synthetic_scene, 4000)}
+BUILT_IN = {"synthetic": (synthetic_page, 1600), "rooms": (synthetic_room, 4000), "scenes": (synthetic_scene, 4000)}
 
 # ---- 4. Data sets: finding, splitting, cleaning ----------------------------------------------------------------------
 
@@ -704,7 +704,7 @@ def conditions(
 
 def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> list[Layout]:
     """Back to pixels. A request's elements lead its rows; whatever it gave comes back exactly, in its order."""
-    array = rows.double().cpu().numpy()
+    array = rows.cpu().double().numpy()
     pages = (array[..., 4:6].mean(1) * max(schema.pages[2])).clip(schema.pages[0], schema.pages[2])
     pages = pages.round() if min(schema.pages[0]) >= 50 else pages
     layouts = []
@@ -713,19 +713,27 @@ def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> 
         page = np.where(np.isnan([ask.width, ask.height]), page, [ask.width, ask.height])
         row = row[(row[:, 6] > 0) | (np.arange(len(row)) < len(ask))]
         given = np.vstack([ask.shapes, np.full((len(row) - len(ask), 4), np.nan)])
-        start, size = row[:, :2] * page, row[:, 2:4] * page
+        start, size, digits = row[:, :2] * page, row[:, 2:4] * page, 5 - int(math.log10(page.max()))
         if schema.lines:
             shapes = np.hstack([start.clip(0, page), (start + size).clip(0, page)])
         else:  # a box stays on its page: one of a given size moves, any other is trimmed
-            start = np.fmin(start, page - np.fmax(given[:, 2:], page / 500)).clip(0)
+            start = np.fmin(start, page - np.fmax(given[:, 2:], page / 500)).clip(0).round(digits)
             start = np.where(np.isnan(given[:, :2]), start, given[:, :2])
             shapes = np.hstack([start, np.minimum(size, page - start).clip(page / 500)])
-        shapes = np.where(np.isnan(given), shapes.round(5 - int(np.log10(page.max()))), given)
+        shapes = np.where(np.isnan(given), shapes.round(digits), given)
         labels = [name or schema.labels[int(c) - 1] for name, c in itertools.zip_longest(ask.labels, row[:, 6])]
         kind: Any = {"lines" if schema.lines else "boxes": shapes}
-        whole = (~np.isnan(given).any(1)).tolist()
-        layouts.append(Layout(labels, width=page[0], height=page[1], id=ask.id or str(i + 1), given=whole, **kind))
+        whole, (width, height) = (~np.isnan(given).any(1)).tolist(), page.tolist()
+        layouts.append(Layout(labels, width=width, height=height, id=ask.id or str(i + 1), given=whole, **kind))
     return layouts
+
+
+def place(graph: Layout, xywh: np.ndarray, schema: Schema, number: int) -> Layout:
+    """Give a scene graph these boxes, which are in fractions of its own page or, if it has none, of the usual one."""
+    page = np.array(schema.pages[1] if math.isnan(graph.width + graph.height) else [graph.width, graph.height])
+    start = (xywh[: len(graph), :2].clip(0) * page).round(digits := 5 - int(math.log10(page.max())))
+    boxes = np.hstack([start, np.minimum(xywh[: len(graph), 2:] * page, page - start).round(digits)])
+    return Layout(graph.labels, boxes, page[0].item(), page[1].item(), graph.id or str(number), graph.relations)
 
 
 # ---- 6. Pictures -----------------------------------------------------------------------------------------------------
@@ -867,6 +875,7 @@ def write_samples(out: Path, samples: list[Layout], schema: Schema, pictures: bo
 # ---- 7. Runs: the command line, checkpoints and progress, which are the same for every model -------------------------
 
 FORMAT = 1  # of checkpoints
+CPU_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 
 
 def setting(default: Any, help: str, *allowed: Any) -> Any:
@@ -981,9 +990,8 @@ def pick_device(name: str | None = None) -> torch.device:
 def fast_bfloat16(device: torch.device) -> bool:
     """Does this device multiply bfloat16 in hardware? Where it is emulated, it is many times slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return device.type == "cpu" and wide and torch.cpu._is_avx512_bf16_supported()
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and CPU_BFLOAT16
 
 
 def out_folder(out: Path | None, name: str, source: str | Path | None = None, latest: bool = False) -> Path:
@@ -992,8 +1000,8 @@ def out_folder(out: Path | None, name: str, source: str | Path | None = None, la
         raise Error(f"the results could replace {source}: choose another --out")
     if out:
         return out
-    numbers = [f.name.removeprefix(name)[1:] or "1" for f in Path("runs").glob("*") if f.name.startswith(name)]
-    number = max([int(n) for n in numbers if n.isdecimal()], default=0) + (not latest)
+    used = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", f.name) for f in Path("runs").glob("*"))
+    number = max((int(match[1] or 1) for match in used if match), default=0) + (not latest)
     return Path("runs", name if number < 2 else f"{name}-{number}")
 
 
@@ -1037,7 +1045,8 @@ class Run:
         """Settings come from the flags, else `paper` under that preset, else what is `usual` for the data set."""
         self.model, self.device, self.compile = model, pick_device(args.device), args.compile
         self.source = args.dataset or dataset
-        self.out = out_folder(args.out, f"{model}-{Path(self.source).stem.lower()}", latest=args.resume)
+        self.folder = partial(out_folder, args.out, f"{model}-{Path(self.source).stem.lower()}")
+        self.out = self.folder(latest=args.resume)
         self.saved = read_checkpoint(self.out / "model.pt", model) if args.resume else {}
         asked = {f.name: getattr(args, f.name) for f in fields(config) if getattr(args, f.name) is not None}
         asked = (paper if args.preset == "paper" else {}) | asked
@@ -1048,14 +1057,11 @@ class Run:
                 if value != (was := self.saved["config"][key]):
                     raise Error(f"that run has --{key.replace('_', '-')} {was}, not {value}; resume it as it was begun")
             asked, self.source = self.saved["config"], args.dataset or self.saved["training"]["source"]
-        elif (self.out / "model.pt").exists():
-            raise Error(f"{self.out} already holds a run: continue it with --resume, or choose another --out")
         self.cfg = config(**dict(usual) | asked)
         out_folder(self.out, model, self.source)
         self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        if self.world > 1:  # also a barrier: every process has looked at the folder before the first writes to it
+        if self.world > 1:
             dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
-            dist.all_reduce(torch.zeros(1))
         self.step, self.seconds, self.history = 0, 0.0, list[list[float]]()  # history: step, loss, held-out loss
         self.losses: list[Tensor] = []  # since the last report; they stay on the device, so no step waits for it
         self.rng = torch.Generator(self.device)
@@ -1080,9 +1086,29 @@ class Run:
             for name, part in parts.items():
                 part.load_state_dict(self.saved[name] if name == "weights" else state[name])
             self.step, self.seconds, self.history = state["step"], state["seconds"], state["history"]
+        elif self.rank == 0:
+            self.claim()
         size = sum(p.numel() for p in parts["network"].parameters()) / 1e6
         where = f"{self.device}{', bfloat16' * fast_bfloat16(self.device)}{f' x {self.world}' * (self.world > 1)}"
         self.say(f"{dataset.report}\nTraining {size:.2f} M parameters on {where}, from step {self.step}, in {self.out}")
+
+    def claim(self) -> None:
+        """Take the folder by creating model.pt, which only one of several runs that start together can do."""
+        self.out.mkdir(parents=True, exist_ok=True)
+        try:
+            (self.out / "model.pt").touch(exist_ok=False)
+        except FileExistsError:
+            if self.out == (free := self.folder()):
+                raise Error(
+                    f"{self.out} already holds a run: continue it with --resume, or choose another --out"
+                ) from None
+            self.out = free
+            return self.claim()
+        try:
+            self.save()  # a disk that is too full shows now, before any work is done
+        except BaseException:
+            (self.out / "model.pt").unlink()
+            raise
 
     def save(self) -> None:
         state = {name: part.state_dict() for name, part in self.parts.items()}
@@ -1102,8 +1128,6 @@ class Run:
         handlers = {s: signal.signal(s, lambda number, _: stop.append(number)) for s in signals}
         origin, due = time.monotonic() - self.seconds, self.seconds + 2
         try:
-            if self.rank == 0 and not self.saved:
-                self.save()  # claims the folder, and finds a disk that cannot be written before any work is done
             while self.done() < 1 and not stop:
                 # A step's random numbers depend on its number alone, so a resumed run draws the same ones.
                 self.rng.manual_seed(zlib.crc32(f"{self.cfg.seed} {self.rank}".encode()) + self.step)

@@ -416,7 +416,7 @@ def generate(
         index = data.order(given)  # as in training, and undone below
         [(x, _)] = deque(denoise(model, encode(given.take_along_dim(index, 1), model), cfg, rng), maxlen=1)
         results.append(x.take_along_dim(index.argsort(1), 1))
-    filled = torch.arange(model.schema.slots) < torch.tensor([max(1, len(a)) for a in asked])[:, None]
+    filled = torch.arange(model.schema.slots) < torch.tensor([len(a) for a in asked])[:, None]
     return data.from_rows(decode(torch.cat(results), model, filled.to(device)), model.schema, asked)
 
 
@@ -440,7 +440,7 @@ class Muon(torch.optim.Optimizer):
     """Departure: Muon (Jordan et al. 2024) steps each weight matrix along its momentum, made orthogonal.
 
     A gradient is mostly a few loud directions; setting all its singular values to about 1 lets the quiet ones learn
-    too. torch.optim.Muon takes one matrix at a time and always in bfloat16, which is 20 times slower on most CPUs.
+    too. torch.optim.Muon takes one matrix at a time and always in bfloat16, which is many times slower on most CPUs.
     """
 
     def __init__(self, matrices: Iterable[Tensor]) -> None:
@@ -471,7 +471,9 @@ def train(run: data.Run, dataset: data.Dataset) -> DolfinAR:
     cfg, device, size = run.cfg, run.device, len(dataset.train)
     cfg.batch = cfg.batch or min(128, max(8, 2048 // dataset.schema.slots)) * (4 if device.type == "cuda" else 1)
     if not cfg.steps and not cfg.minutes:  # a small set is learned sooner, and after that only memorised
-        cfg.steps = int(min(5400, max(1000, 60 * size**0.5)) * min(1, 256 / cfg.width) ** 3)
+        steps = min(5400, max(1000, 60 * size**0.5 * max(1, dataset.schema.slots / 16)))
+        slow = 1 if device.type == "cuda" else max(1, cfg.width / 256) ** 3  # and on a CPU, a wide network gets fewer
+        cfg.steps = math.ceil(steps / slow)
     warp = cfg.augment * min(0.2, 100 / size)
     # The whole set lives on the device, so a step has no Python work for each layout and never waits for the host.
     rows, held_out = (data.to_rows(part, dataset.schema).to(device) for part in (dataset.train, dataset.val[:256]))
@@ -481,6 +483,7 @@ def train(run: data.Run, dataset: data.Dataset) -> DolfinAR:
     weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
     matrices = [p for name, p in model.blocks.named_parameters() if "adapt" not in name and cfg.optimiser == "muon"]
     others = [p for p in weights if all(p is not m for m in matrices)]
+    # The paper gives only AdamW's learning rate. No weight decay and the running average follow DiT.
     optimisers: dict[str, Any] = {"adamw": torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0, fused=True)}
     optimisers |= {"muon": Muon(matrices)} if matrices else {}
     run.start(dataset, network=model, weights=average, **optimisers)  # on --resume, this restores all of them
@@ -533,7 +536,9 @@ def main() -> None:
     run, dataset = begin(args)
     model = train(run, dataset)
     if run.rank == 0:
-        metrics.evaluate(partial(generate, model, seed=run.cfg.seed), dataset, run.out, run.cfg.conditions > 0)
+        cfg, weights = run.cfg, sum(p.numel() for p in model.parameters())
+        work = 1 if run.device.type == "cuda" else weights * dataset.schema.slots * cfg.sample_steps
+        metrics.evaluate(partial(generate, model, seed=cfg.seed), dataset, run.out, cfg.conditions > 0, work)
         data.draw_trajectory(*trajectory(model), run.out / "trajectory.png", dataset.schema.labels)
 
 

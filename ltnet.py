@@ -19,6 +19,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -108,9 +109,7 @@ def to_graphs(layouts: Sequence[data.Layout], model: "LTNet", with_boxes: bool =
     words, first = vocabulary(model.schema), 2 + len(model.schema.labels)
 
     def numbers(names: list[str], start: int, known: list[str], what: str) -> list[int]:
-        table = {
-            n: MASK if data.fold(n) == "[mask]" else start + data.find(n, known, what) for n in dict.fromkeys(names)
-        }
+        table = {n: MASK if data.fold(n) == "[mask]" else start + data.find(n, known, what) for n in sorted(set(names))}
         return [table[name] for name in names]
 
     for a in layouts:
@@ -119,10 +118,8 @@ def to_graphs(layouts: Sequence[data.Layout], model: "LTNet", with_boxes: bool =
                 f"graph {a.id or 1} has {len(a)} objects and {len(a.relations)} relations; this model takes "
                 f"1 to {model.schema.slots} objects and up to {model.cfg.sentences} relations"
             )
-    counts, stated = (
-        np.array([(len(a), len(a.relations)) for a in layouts]).T,
-        [t for a in layouts for t in a.relations],
-    )
+    counts = np.array([(len(a), len(a.relations)) for a in layouts]).T
+    stated = [triple for a in layouts for triple in a.relations]
     has_object, has_triple = (np.arange(max(1, n.max())) < n[:, None] for n in counts)
     labels, triples = np.zeros(has_object.shape, np.int64), np.zeros((*has_triple.shape, 3), np.int64)
     labels[has_object] = numbers([name for a in layouts for name in a.labels], 2, words[2:first], "object")
@@ -188,10 +185,8 @@ def mask_words(words: Tensor, N: int, chosen: Tensor, whole: Tensor) -> Tensor:
     """Hide the `chosen` words, (B, L); for those that are also `whole`, their object and part IDs too."""
     word, obj, sentence, part = words.unbind(-1)
     hidden = (obj[:, :, None] == obj[:, None, :N]) & (chosen & ~whole)[..., None]  # or the roll call gives it away
-    chosen_too = chosen | F.pad(hidden.any(1), (0, words.shape[1] - N))
-    return torch.stack(
-        [word.masked_fill(chosen_too, MASK), obj * ~(chosen & whole), sentence, part * ~(chosen & whole)], -1
-    )
+    word = word.masked_fill(chosen | F.pad(hidden.any(1), (0, words.shape[1] - N)), MASK)
+    return torch.stack([word, obj * ~(chosen & whole), sentence, part * ~(chosen & whole)], -1)
 
 
 # ---- 3. Mixtures of Gaussians ----------------------------------------------------------------------------------------
@@ -257,17 +252,12 @@ class Layer(nn.Module):
         super().__init__()
         D, self.heads = cfg.width, cfg.heads
         self.q, self.k, self.v, self.mix = (nn.Linear(D, D) for _ in range(4))
-        self.norm1, self.norm2, self.mlp, self.drop = (
-            nn.LayerNorm(D),
-            nn.LayerNorm(D),
-            mlp(D, 2 * D, D),
-            nn.Dropout(cfg.dropout),
-        )
+        self.norm1, self.norm2 = nn.LayerNorm(D), nn.LayerNorm(D)
+        self.mlp, self.drop = mlp(D, 2 * D, D), nn.Dropout(cfg.dropout)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        q, k, v = (
-            x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in (self.q(query), self.k(key), self.v(value))
-        )
+        projected = self.q(query), self.k(key), self.v(value)
+        q, k, v = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in projected)  # (B, heads, words, D / heads)
         weights = (q @ k.mT * q.shape[-1] ** -0.5 + bias).softmax(-1)  # (B, heads, queries, keys)
         return (weights @ v).transpose(1, 2).flatten(2)
 
@@ -328,9 +318,8 @@ class LTNet(nn.Module):
             box = pick(boxes, torch.minimum(s, o).clamp(max=n - 1))
             news = [said[:, :, 1], torch.where(later, said[:, :, 0], said[:, :, 2]), 2 * box * later, 2 * box * ~later]
             to = (torch.maximum(s, o)[:, None] == torch.arange(n, device=f.device)[:, None]) & (s != o)[:, None]
-            h = h + (to & (predicate != PAD)[:, None]).float() @ self.partner(
-                torch.cat(news, -1)
-            )  # (B, n, T) @ (B, T, D)
+            messages = self.partner(torch.cat(news, -1)) * (predicate != PAD)[..., None]  # (B, T, D)
+            h = h + to.float() @ messages  # `to`, (B, n, T), says which object each one is for
         earlier = torch.ones(len(f), n, n, dtype=torch.bool, device=f.device).tril()
         h = self.decoder(h, unless(torch.cat([earlier, present[:, None].expand(-1, n, -1)], -1))[:, None], memory=f)
         return torch.cat([f[:, :n], summary.expand(-1, n, -1), F.layer_norm(h, h.shape[-1:])], -1)
@@ -453,7 +442,7 @@ def lay_out(model: LTNet, g: Graphs, f: Tensor, cfg: Config, rng: torch.Generato
 
 def batches(graphs: Sequence[data.Layout], size: int) -> Iterator[list[int]]:
     """Indices of the graphs, `size` at a time. Graphs of like size go together, so that little is padding."""
-    order = sorted(range(len(graphs)), key=lambda i: (len(graphs[i]), len(graphs[i].relations)))
+    order = sorted(range(len(graphs)), key=lambda i: len(graphs[i]) + 3 * len(graphs[i].relations))
     return (order[i : i + size] for i in range(0, len(order), size))
 
 
@@ -470,12 +459,8 @@ def generate(
     for index in batches(results, 256):
         g = to_graphs([results[i] for i in index], model)
         boxes = corner(lay_out(model, g, model.read(to_words(g)), cfg, rng)[not coarse].cpu().double()).numpy()
-        for i, xywh in zip(index, boxes.clip(0), strict=True):
-            a = results[i]
-            w, h = model.schema.pages[1] if math.isnan(a.width + a.height) else (a.width, a.height)
-            results[i] = data.Layout(
-                a.labels, xywh[: len(a)].round(6) * (w, h, w, h), w, h, a.id or str(i + 1), a.relations
-            )
+        for i, xywh in zip(index, boxes, strict=True):
+            results[i] = data.place(results[i], xywh, model.schema, i + 1)
     return results
 
 
@@ -509,14 +494,13 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
     """Both stages: masked words alone, then everything. Returns the running average of the weights."""
     cfg, device, size = run.cfg, run.device, len(dataset.train)
     if not cfg.steps and not cfg.minutes:  # own relations are the same in every epoch, and are soon memorised
-        cfg.steps = int(min(12_000, max(600, (20 if dataset.schema.predicates else 60) * size**0.5)))
+        cfg.steps = int(min(8000, max(600, (12 if dataset.schema.predicates else 40) * size**0.5)))
     model = LTNet(cfg, dataset.schema).to(device)
     average = copy.deepcopy(model).eval().requires_grad_(False)
     weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
-    # The whole set lives on the device, in up to eight equal groups by size; the steps take the groups in turn.
-    groups = [
-        to_graphs([dataset.train[i] for i in part], model, True) for part in batches(dataset.train, -(-size // 8))
-    ]
+    # The whole set lives on the device, in up to 32 equal groups by length. Each step draws from one of them.
+    parts = batches(dataset.train, -(-size // min(32, 1 + size // cfg.batch)))
+    groups = [to_graphs([dataset.train[i] for i in part], model, with_boxes=True) for part in parts]
     predictor = [p for part in (model.embeddings, model.encoder, model.norm, model.guess) for p in part.parameters()]
     rest = [p for p in weights if all(p is not q for q in predictor)]
     adamw = torch.optim.AdamW([{"params": predictor}, {"params": rest}], weight_decay=cfg.weight_decay, fused=True)
@@ -539,10 +523,7 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
     for done in run.steps(held_out_loss, preview=lambda: generate(average, shown)):  # it reports and saves in between
         if cfg.dropout:
             torch.manual_seed(run.rng.initial_seed() + 2**30)  # dropout has no generator of its own
-        group, pretraining = (
-            groups[run.step * 5 % 8 if len(groups) == 8 else run.step % len(groups)],
-            done < cfg.pretrain,
-        )
+        group, pretraining = groups[int(run.step * 0.618 % 1 * len(groups))], done < cfg.pretrain  # evenly mixed
         index = torch.randint(len(group.labels), (cfg.batch,), generator=run.rng, device=device)
         total = network(vary(Graphs(*(x[index] for x in group)), model, run.rng), pretraining, run.rng)
         model.zero_grad()
@@ -565,66 +546,45 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
 
 def with_relations(model: LTNet, layouts: list[data.Layout]) -> list[data.Layout]:
     """Layouts as scene graphs: as they are, or for plain boxes, with one fixed draw of the geometric relations."""
-    if model.schema.predicates:
+    if model.schema.predicates or not layouts:
         return layouts
     g, names = to_graphs(layouts, model, True), vocabulary(model.schema)
     triples = geometric(g, model, torch.Generator(g.labels.device).manual_seed(0)).triples.tolist()
-    return [
-        replace(a, relations=[(s, names[p], o) for s, p, o in t if p]) for a, t in zip(layouts, triples, strict=True)
-    ]
+    told = ([(s, names[p], o) for s, p, o in rows if p != PAD] for rows in triples)
+    return [replace(a, relations=relations) for a, relations in zip(layouts, told, strict=True)]
 
 
 @torch.no_grad()
 def masked_accuracy(model: LTNet, graphs: list[data.Layout], train: list[data.Layout]) -> dict[str, metrics.Scores]:
-    """Table 4: hide one word of each graph. An object that another sentence names is far easier, so it is kept apart."""
-    g = to_graphs(graphs, model)
+    """Table 4: hide one word of each graph. An object that another sentence names is far easier, so it counts apart."""
+    g = to_graphs(graphs[: 2_500_000 // model.cfg.sentences**2], model)  # attention's memory grows as length squared
     words, N = to_words(g), g.labels.shape[1]
-    dice = torch.rand(words.shape[:2], generator=torch.Generator().manual_seed(0)).to(words.device) * (
-        words[..., 3] > 0
-    )
+    dice = torch.rand(words.shape[:2], generator=torch.Generator().manual_seed(0)).to(words.device)
+    dice *= words[..., 3] > 0
     chosen = (dice == dice.amax(1, keepdim=True)) & (dice > 0)
     word, obj, _, part = words[chosen].T
-    mentions = (words[chosen.any(1), N:, 1] == obj[:, None]).sum(1)
+    named = (words[chosen.any(1), N:, 1] == obj[:, None]).sum(1) > 1
+    kinds = {"word_named": (obj > 0) & named, "word_unnamed": (obj > 0) & ~named, "word_relation": obj == 0}
     alone, whole = (model.read(mask_words(words, N, chosen, chosen & hide))[chosen] for hide in (False, True))
-    seen = to_words(to_graphs(train, model))
-    commonest = [seen[..., 0][kind].mode().values for kind in (seen[..., 3] % 2 == 1, seen[..., 3] == 2)]
-    kinds = {
-        "word_named": (obj > 0) & (mentions > 1),
-        "word_unnamed": (obj > 0) & (mentions == 1),
-        "word_relation": obj == 0,
-    }
-    columns = {}
-    for name, guess in (
-        ("predictor", model.guess[0](alone).argmax(-1)),
-        ("commonest word", torch.where(obj > 0, *commonest)),
-    ):
-        columns[name] = {
-            k: 100 * mean_where(guess == word, m).item() if m.any() else "no such word" for k, m in kinds.items()
-        }
+    seen, _, _, role = to_words(to_graphs(train, model)).unbind(-1)
+    commonest = torch.where(obj > 0, seen[role % 2 == 1].mode().values, seen[role == 2].mode().values)
+
+    def percent(right: Tensor) -> float | str:
+        return 100 * right.float().mean().item() if len(right) else "no such word was masked"
+
+    guesses = {"predictor": model.guess[0](alone).argmax(-1), "commonest word": commonest}
+    columns = {name: {k: percent((x == word)[m]) for k, m in kinds.items()} for name, x in guesses.items()}
     for key, head, truth in ("object_id", model.guess[1], obj), ("part_of_pair", model.guess[2], part):
-        columns["predictor"][key] = 100 * (head(whole).argmax(-1) == truth).float().mean().item()
+        columns["predictor"][key] = percent(head(whole).argmax(-1) == truth)
     return columns
 
 
 def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
-    real = with_relations(model, metrics.draw_from(dataset.test or dataset.train, 5000))
-    seed = model.cfg.seed
-    made = {"generated": generate(model, real, seed), "unchecked": generate(model, real, seed, tries=1)}
-    made |= {"coarse": generate(model, real, seed, True, tries=1), "most likely": generate(model, real, temperature=0)}
-    again = [generate(model, real, seed + 1), *(generate(model, real, seed + 1, c, tries=1) for c in (False, True))]
-    columns = {name: metrics.graph_scores(a, real, b) for (name, a), b in zip(made.items(), [*again, ()], strict=True)}
-    columns["class means"] = metrics.graph_scores(metrics.class_means(real, dataset.train), real)
-    columns["real"] = metrics.graph_scores(real, real)
-    tables = {"Held-out graphs" if dataset.test else "Training graphs: too few to hold any out": columns}
+    real, train = (with_relations(model, metrics.draw_from(x, 5000)) for x in (dataset.test, dataset.train))
+    real = real or train
+    tables = metrics.evaluate_graphs(partial(generate, model), real, dataset, out)
     if any(a.relations for a in real):
-        tables["Masked words"] = masked_accuracy(model, real, with_relations(model, dataset.train[:5000]))
-    data.write(out / "samples.jsonl", made["generated"])
-    texts, how = [data.describe(a) for a in real[:5]], dict[str, Any](labels=model.schema.labels, named=True)
-    rows = generate(model, [a for a in real[:5] for _ in range(3)], seed)
-    grids: Any = {f"Generated, from {model.schema.name}": rows, "Data": real[:5]}
-    data.draw(grids, out / "samples.png", columns=(3, 1), beside=texts, **how)
-    grids = {"Coarse": made["coarse"][:5], "Refined": made["unchecked"][:5], "Most likely": made["most likely"][:5]}
-    data.draw(grids, out / "refined.png", columns=1, beside=texts, **how)
+        tables["Masked words"] = masked_accuracy(model, real, train)
     metrics.publish(tables, out)
 
 
@@ -648,10 +608,8 @@ def sample_command(args: Any) -> None:
         print(f"layout {a.id} does not satisfy: {data.describe(a, [triple])}")
     if len(broken) > 10:
         print(f"...and {len(broken) - 10:,} more relations are not satisfied")
-    texts = [data.describe(a) for a in samples[: 12 if args.given else 1]]
-    data.write_samples(
-        out, samples, model.schema, args.pictures, columns=1 if args.given else 4, beside=texts, named=True
-    )
+    texts, columns = ([data.describe(a) for a in samples[:12]], 1) if args.given else ([data.describe(graph)], 4)
+    data.write_samples(out, samples, model.schema, args.pictures, columns=columns, beside=texts, named=True)
 
 
 def begin(args: Any) -> tuple[data.Run, data.Dataset]:

@@ -571,17 +571,22 @@ def publish(tables: dict[str, dict[str, Scores]], out: Path) -> None:
     data.write_bytes(out / "metrics.json", json.dumps(scores, indent=1).encode())
 
 
-def evaluate(generate: Callable[..., list[data.Layout]], dataset: data.Dataset, out: Path, conditions: bool) -> None:
-    """End a training run: draw and score samples of `generate(requests, complete=...)`, freely and under each task."""
+def evaluate(
+    generate: Callable[..., list[data.Layout]], dataset: data.Dataset, out: Path, conditions: bool, work: int = 1
+) -> None:
+    """End a training run: draw and score samples of `generate(requests, complete=...)`, freely and under each task.
+
+    `work` is the multiplications that one sample takes; when it is large, fewer samples keep the wait to a minute.
+    """
     schema, real = dataset.schema, draw_from(dataset.test or dataset.train, 12_000)
-    count = 256 if schema.lines else min(2000, 64_000 // schema.slots)
+    count = min(256 if schema.lines else 2000, max(100, 4 * 10**12 // work))
     print(f"Sampling {count:,} layouts" + ", then each task" * conditions)
     samples = generate(count)
     data.write_samples(out, samples, schema, real=draw_from(dataset.train, 12))
     title = "Against held-out layouts" if dataset.test else "Against training layouts: too few to hold any out"
     tables = {title: compare(samples, real, dataset.train if dataset.test else ())}
     if conditions:
-        rng, real = random.Random(0), real[: count * 3 // 5]
+        rng, real = random.Random(0), real[: count * 5 // 8]
         shuffled = [a.select(rng.sample(range(len(a)), len(a))) for a in real]  # the file's order must not be a hint
         tasks = {what: generate(data.keep(shuffled, what)) for what in ("labels", "sizes")}
         tasks["completion"] = generate([a.select(range(math.ceil(len(a) / 4))) for a in shuffled], complete=True)
@@ -593,6 +598,23 @@ def evaluate(generate: Callable[..., list[data.Layout]], dataset: data.Dataset, 
         captions = ["real", "given its labels", "given its labels and sizes", "given the hatched elements"] * 3
         data.draw(rows, out / "conditions.png", schema.labels, captions=captions)
     publish(tables, out)
+
+
+def evaluate_graphs(generate: Any, real: Layouts, dataset: data.Dataset, out: Path) -> dict[str, dict[str, Scores]]:
+    """End a run on scene graphs: draw and score `generate(graphs, seed, ...)`. Returns the table, for `publish`."""
+    ways: dict[str, Any] = {"generated": {}, "unchecked": {"tries": 1}, "coarse": {"tries": 1, "coarse": True}}
+    made = {name: generate(real, 0, **how) for name, how in ways.items()}
+    columns = {name: graph_scores(made[name], real, again=generate(real, 1, **how)) for name, how in ways.items()}
+    made["most likely"] = generate(real, 0, temperature=0)
+    yardsticks = {"most likely": made["most likely"], "class means": class_means(real, dataset.train), "real": real}
+    columns |= {name: graph_scores(layouts, real) for name, layouts in yardsticks.items()}
+    data.write(out / "samples.jsonl", made["generated"])
+    style: Any = {"labels": dataset.schema.labels, "beside": [data.describe(a) for a in real[:5]], "named": True}
+    grids = {f"Generated, from {dataset.schema.name}": generate([a for a in real[:5] for _ in range(3)], 0)}
+    data.draw(grids | {"Data": real[:5]}, out / "samples.png", columns=(3, 1), **style)
+    grids = {"Coarse": made["coarse"][:5], "Refined": made["unchecked"][:5], "Most likely": made["most likely"][:5]}
+    data.draw(grids, out / "refined.png", columns=1, **style)
+    return {"Held-out graphs" if dataset.test else "Training graphs: too few to hold any out": columns}
 
 
 def main() -> None:

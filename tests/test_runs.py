@@ -85,6 +85,14 @@ def test_earlier_runs_are_safe(train, command):
         train(dolfin, "--resume --out small")
 
 
+def test_runs_that_start_together_get_their_own_folders(pages, monkeypatch):
+    monkeypatch.setattr(sys, "argv", f"dolfin.py --dataset {pages} --steps 1 {TINY['dolfin']}".split())
+    started = [dolfin.begin(data.arguments(None, dolfin.Config, [])) for _ in range(2)]
+    for run, dataset in started:
+        dolfin.train(run, dataset)
+    assert [run.out.name for run, _ in started] == ["dolfin-pages", "dolfin-pages-2"]
+
+
 @every
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(module, train, monkeypatch):
     at_step(monkeypatch, 3, lambda run: next(run.parts["network"].parameters()).data.fill_(torch.nan))
@@ -105,7 +113,7 @@ def test_a_full_disk_leaves_the_old_checkpoint(train, monkeypatch):
 
 def test_a_run_killed_while_saving_resumes(pages, command):
     """The process dies with the new checkpoint written out, but not yet renamed."""
-    code = "import os, dolfin; os.fsync = lambda _: os.path.exists('run/model.pt') and os._exit(9); dolfin.cli()"
+    code = "import os, dolfin; os.fsync = lambda _: os.path.getsize('run/model.pt') and os._exit(9); dolfin.cli()"
     flags = f"--dataset {pages} --steps 4 --out run {TINY['dolfin']}".split()
     assert (
         subprocess.run([sys.executable, "-c", code, *flags], env=os.environ | {"PYTHONPATH": str(ROOT)}).returncode == 9
@@ -176,7 +184,8 @@ assert torch.equal(state, torch.get_rng_state()) and not {"matplotlib", "scipy"}
 
 WORKER = """
 import importlib, os, signal, sys, torch, data
-module, rank, steps, write = importlib.import_module(sys.argv.pop(1)), os.environ["RANK"], data.Run.steps, data.write_bytes
+module, rank = importlib.import_module(sys.argv.pop(1)), os.environ["RANK"]
+steps, write = data.Run.steps, data.write_bytes
 def watched(run, *args, **kwargs):
     for done in steps(run, *args, **kwargs):
         draw = torch.rand(4, generator=torch.Generator().set_state(run.rng.get_state()))
@@ -196,13 +205,13 @@ except KeyboardInterrupt:
 def test_two_processes(name, pages):
     Path("worker.py").write_text(WORKER)
     torchrun = [sys.executable, *"-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d".split()]
-    torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "worker.py", name, "--"]
+    torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "worker.py", name]
     environment = os.environ | {
         "PYTHONPATH": str(ROOT),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     for flags, last in (f"--dataset {pages} --steps 8 {TINY[name]}", 3), ("--resume", 7):
-        line = [*torchrun[:-1], *f"{flags} --device cpu --out run".split()]
+        line = [*torchrun, *f"{flags} --device cpu --out run".split()]
         done = subprocess.run(line, env=environment, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0 and done.stdout.count("Loaded") == 1, done.stderr
         first, second = (torch.load(f"rank{rank}.pt", weights_only=True) for rank in range(2))

@@ -75,7 +75,7 @@ def alone(job: Callable[..., None], *args: Any) -> None:
 def timed_steps(run: data.Run, found: dict[str, float], *_: Any, **__: Any) -> Iterator[float]:
     """In place of Run.steps: count the arithmetic of a step and time it, with no reports in between."""
     with FlopCounterMode(display=False) as counter:
-        for step in range(8):  # LT-Net takes eight sizes of graph in turn
+        for step in range(8):  # LT-Net's steps differ in size
             run.step = step
             yield 0.6
     start = time.perf_counter()
