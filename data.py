@@ -462,18 +462,24 @@ def download_sample(path: Path) -> None:
     write_bytes(path, content)
 
 
+def layout_files(folder: Path) -> list[Path]:
+    return [f for f in sorted(folder.glob("*")) if f.suffix.lower() in (".jsonl", ".json", ".pt")]
+
+
 def fetch(source: str) -> tuple[str, dict[str, list[Layout]]]:
     """What a name, file or folder is, in words, and its layouts as they stand: by split, or under "all"."""
     name = source.lower()
     if name in BUILT_IN:
+        if Path(source).is_file() or any(f.stem != "samples" for f in layout_files(Path(source))):
+            raise Error(f"{source!r} is a built-in synthetic set, and also here: for your own, write ./{source}")
         (make, count), rng = BUILT_IN[name], random.Random(0)
         title = f"synthetic {make.__name__.split('_')[1]}s"
         return title, {"all": [replace(make(rng), id=f"synthetic-{i}") for i in range(count)]}
     path = home() / name if name in NAMED else Path(source).expanduser()
     if path.is_file():
         return path.name, {"all": read(path)}
-    found = [f for f in sorted(path.glob("*")) if f.suffix.lower() in (".jsonl", ".json", ".pt")]
-    splits = {s: [f for f in found if f.stem.lower() == s] for s in ("train", "val", "test")}
+    found, stems = layout_files(path), {"train": ["train"], "val": ["val", "valid", "validation"], "test": ["test"]}
+    splits = {s: [f for f in found if f.stem.lower() in stems[s]] for s in stems}
     if splits["train"] and all(len(files) < 2 for files in splits.values()):
         return f"{path.resolve().name} (own splits)", {s: read(files[0]) for s, files in splits.items() if files}
     if name == "publaynet" and not splits["train"]:
@@ -517,7 +523,11 @@ def check_units(layouts: Sequence[Layout], source: object) -> None:
     if pages.min() > 4 and abs(xywh * pages).max() <= 1.5:
         raise Error(f"{source}: the coordinates look normalised to 0..1; multiply them by the page's width and height")
     fit_as_corners = ((xywh[:, 2:] >= xywh[:, :2]) & (xywh[:, 2:] <= 1.01)).all(1).mean() > 0.98
-    if layouts[0].lines is None and fit_as_corners and faults(xywh, False)["off the page"].mean() > 0.1:
+    if (
+        layouts[0].lines is None
+        and fit_as_corners
+        and faults(xywh, False)["off the page"].sum() > max(1, len(xywh) / 10)
+    ):
         raise Error(f"{source}: the boxes look like corners [x0, y0, x1, y1]; write them as [x, y, width, height]")
 
 
@@ -530,7 +540,7 @@ class Schema:
     predicates: list[str]
     slots: int  # most elements in a layout
     lines: bool
-    pages: list[list[float]]  # the smallest, the median and the largest page, each as width, height
+    pages: list[list[float]]  # the least width and height, the commonest page, and the greatest
 
 
 @dataclass
@@ -594,9 +604,10 @@ def load(source: str | Path, slots: int = 0, fewest: int = 1, min_area: float = 
     labels = spellings(itertools.chain.from_iterable(a.labels for a in kept), notes)
     if len(labels) > MAX_CLASSES:
         raise Error(f"{source}: {len(labels):,} classes; the limit is {MAX_CLASSES}")
-    pages = np.percentile([(a.width, a.height) for a in kept], [0, 50, 100], axis=0, method="lower").tolist()
+    seen = Counter((a.width, a.height) for a in kept)
+    pages = [np.min(list(seen), 0).tolist(), list(seen.most_common(1)[0][0]), np.max(list(seen), 0).tolist()]
     predicates = spellings((p for a in kept for _, p, _ in a.relations), notes)
-    schema = Schema(name, labels, predicates, max(map(len, kept)), lines, pages)
+    schema = Schema(name, labels, predicates, slots or max(map(len, kept)), lines, pages)
     sizes = ", ".join(f"{len(part):,} {s}" for s, part in parts.items())
     kind = "segments" if lines else f"boxes of {len(labels)} classes"
     head = [f"Loaded {name}: {len(everything):,} layouts", *notes, f"kept {sizes}; up to {schema.slots} {kind}"]
@@ -636,7 +647,8 @@ def order(rows: Tensor) -> Tensor:
     a user lists elements tells the model nothing, and it never learns to lean on it.
     """
     x, y, w, h, _, _, label = rows.unbind(-1)
-    keys = torch.stack([w, h, label, x, y, (x - 0.4).sign(), (label == 0).float()]).nan_to_num(math.inf)
+    column = (x > 0.4).float().where(~x.isnan(), 0.5)  # a right column starts near the middle; unknown goes between
+    keys = torch.stack([w, h, label, x, y, column, (label == 0).float()]).nan_to_num(math.inf)
     index = torch.arange(rows.shape[1], device=rows.device).expand(x.shape)
     for key in keys:  # stable sorts, from the weakest key to the strongest
         index = index.gather(1, key.gather(1, index).argsort(dim=1, stable=True))
@@ -699,7 +711,11 @@ def conditions(
         if math.isnan(a.width + a.height) and not np.isnan(a.shapes).all():  # pixels need a page: take the usual one
             width, height = np.where(np.isnan([a.width, a.height]), schema.pages[1], [a.width, a.height])
             asked[i] = replace(a, width=width, height=height)
-    return asked, orient(to_rows(asked, schema, closed=not complete and not isinstance(requests, int)))
+    rows = orient(to_rows(asked, schema, closed=not complete and not isinstance(requests, int)))
+    pages = np.array([(a.width, a.height) for a in asked])
+    # A page unlike any in training (a 300 dpi scan, say) would only confuse: boxes are fractions, so leave it unsaid.
+    rows[torch.from_numpy(((pages < schema.pages[0]) | (pages > schema.pages[2])).any(1)), :, 4:6] = math.nan
+    return asked, rows
 
 
 def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> list[Layout]:
@@ -1045,7 +1061,7 @@ class Run:
         """Settings come from the flags, else `paper` under that preset, else what is `usual` for the data set."""
         self.model, self.device, self.compile = model, pick_device(args.device), args.compile
         self.source = args.dataset or dataset
-        self.folder = partial(out_folder, args.out, f"{model}-{Path(self.source).stem.lower()}")
+        self.folder = partial(out_folder, args.out, f"{model}-{Path(self.source).stem.lower().replace('-', '_')}")
         self.out = self.folder(latest=args.resume)
         self.saved = read_checkpoint(self.out / "model.pt", model) if args.resume else {}
         asked = {f.name: getattr(args, f.name) for f in fields(config) if getattr(args, f.name) is not None}

@@ -70,6 +70,7 @@ class Config:
     sample_steps: int = data.setting(30, "noise levels visited in sampling", 1, 1000)
     eta: float = data.setting(1.0, "fresh noise in a DDIM step: from 0, none, to 1, as much as DDPM", 0, 1)
     lookahead: float = data.setting(0.6, "how far a DDIM step extends the trend of its estimates", 0, 1)
+    sized_noise: float = data.setting(0.5, "scales a DDIM step's fresh noise when every size is given", 0, 1)
 
     def __post_init__(self) -> None:
         data.check_settings(self)
@@ -83,7 +84,7 @@ PAPER: dict[str, Any] = (  # Sections 2.1, 3.3 and 5.1.2. Only its batch of 6,00
     {"layers": 4, "width": 512, "heads": 8, "hints": False, "box_scale": 1.0, "origin": "bottom", "sort": False}
     | {"schedule": "linear", "predict": "noise", "focus": False, "augment": 0.0}
     | {"optimiser": "adamw", "lr": 1e-4, "decay": 0.0, "eta": 0.0, "sample_steps": 100, "lookahead": 0.0}
-    | {"causal_layers": 4, "feedback_below": 1.0}
+    | {"sized_noise": 1.0, "causal_layers": 4, "feedback_below": 1.0}
 )
 
 # ---- 2. Tokens -------------------------------------------------------------------------------------------------------
@@ -160,7 +161,10 @@ class Schedule(nn.Module):
         return self.a[t] * x0 + self.s[t] * noise
 
     def levels(self, K: int) -> Tensor:
-        """K + 1 of the levels, from T down to 0, for sampling. Most lie near T, where the page is decided."""
+        """K + 1 of the levels, from T down to 0, for sampling. They are closest together at both ends.
+
+        Near T the kind of page is decided, and near 0 the last pixels. The "- i" keeps them distinct, so K = T is all.
+        """
         T, i = len(self.a) - 1, torch.arange(K + 1, device=self.a.device)
         return T - i - ((T - K) * (i / K * math.pi / 2).sin() ** 3).round().long()
 
@@ -265,7 +269,7 @@ class DolfinAR(nn.Module):
         self.cfg, self.schema, D = cfg, schema, cfg.width
         self.schedule = Schedule(cfg.schedule, cfg.timesteps)
         self.register_buffer("codes", class_codes(len(schema.labels)), persistent=False)
-        # The box of an empty slot is a dot in the far corner, where reading order ends and it is in nobody's way.
+        # The box of an empty slot is a dot in a corner, in nobody's way: by default, where reading order ends.
         self.register_buffer("nowhere", torch.tensor([1.0, 1, schema.lines, schema.lines]), persistent=False)
         self.embed = nn.Linear(16 + 16 + 16 * cfg.hints, D)  # the token, a flag for each known entry, the hints
         self.position = nn.Parameter(0.2 * torch.randn(schema.slots, D))
@@ -275,7 +279,7 @@ class DolfinAR(nn.Module):
 
     def look(self, x_t: Tensor, t: Tensor, known: Tensor) -> tuple[Tensor, Tensor, list[list[Tensor]]]:
         """Read the first N tokens: (what each question starts from, the embedded level, each causal layer's cache)."""
-        angles = t[:, None, None] / self.cfg.timesteps * torch.logspace(-0.5, 1.7, 32, device=t.device)
+        angles = t[:, None, None] / self.cfg.timesteps * 10 ** torch.linspace(-0.5, 1.7, 32, device=t.device)
         level = self.time(torch.cat([angles.sin(), angles.cos()], -1))  # (B, 1, D) the only global condition
         inputs = [x_t[..., :4] / self.cfg.box_scale**0.5, x_t[..., 4:], known.float()]
         if self.cfg.hints:  # known entries are clean: fade them as the others have faded, to compare like with like
@@ -365,7 +369,7 @@ def predict(model: DolfinAR, x_t: Tensor, t: Tensor, known: Tensor, limit: Tenso
     noise, x0 = torch.zeros_like(x_t[:, :1]), []
     for question, x, given in zip(questions.split(1, 1), x_t.split(1, 1), known.split(1, 1), strict=True):
         output = model.answer(question, noise, t, level, caches)  # (B, 1, 16)
-        x0.append(clean_estimate(model, x, t, output).clamp(-limit, limit))  # no real token lies outside
+        x0.append(clean_estimate(model, x, t, output).clamp(-limit, limit))  # Departure: no token lies outside
         noise = (x - model.schedule.a[t] * x0[-1]) / model.schedule.s[t] * ~given
     return torch.cat(x0, 1)
 
@@ -381,9 +385,11 @@ def denoise(model: DolfinAR, given: Tensor, cfg: Config, rng: torch.Generator) -
     limit = torch.tensor([cfg.box_scale] * 4 + [1.0] * 12, device=given.device)
     levels = schedule.levels(cfg.sample_steps)
     # With no learned variance, a DDPM step is exactly a DDIM step with all its noise and no look ahead.
-    cfg = replace(cfg, eta=1.0, lookahead=0.0) if cfg.sampler == "ddpm" else cfg
+    cfg = replace(cfg, eta=1.0, lookahead=0.0, sized_noise=1.0) if cfg.sampler == "ddpm" else cfg
     # Given every label, the kind of page is settled, and looking ahead (below) would only scatter the boxes.
     lookahead = cfg.lookahead * ~known[..., 8:].all((1, 2), keepdim=True)  # (B, 1, 1)
+    # Departure: given every size too, only a puzzle is left. Less noise solves it better, with a little less variety.
+    shake = torch.where(known[..., 2:4].all((1, 2), keepdim=True), cfg.sized_noise, 1.0)
     x, before = torch.where(known, given, randn()), None
     for i, (t, u) in enumerate(pairwise(levels[:, None])):  # from level t to the cleaner level u
         x0 = estimate = predict(model, x, t, known, limit)
@@ -394,9 +400,9 @@ def denoise(model: DolfinAR, given: Tensor, cfg: Config, rng: torch.Generator) -
             # So aim where it is heading, as in DPM-Solver++ (Lu et al. 2022). It costs no extra pass.
             x0 = x0 if before is None else x0 + lookahead * (x0 - before)
             # DDIM (Song et al., Equation 12): noise the estimate to level u, partly with the noise that we just
-            # found and partly afresh.  x_u = a_u x_0 + sqrt(s_u^2 - sigma^2) noise + sigma z
+            # found and partly afresh.  x_u = a_u x_0 + sqrt(s_u^2 - sigma^2) noise + sigma z,   fresh = sigma^2 / s_u^2
             noise, fresh = (x - schedule.a[t] * x0) / schedule.s[t], cfg.eta**2 * (1 - schedule.kept(t, u))
-            x = schedule.add_noise(x0, u, (1 - fresh).sqrt() * noise + fresh.sqrt() * randn())
+            x = schedule.add_noise(x0, u, (1 - fresh).sqrt() * noise + shake * fresh.sqrt() * randn())
         x, before = torch.where(known, given, x), estimate
         yield x, estimate
 
@@ -407,14 +413,15 @@ def generate(
     """Sample this many layouts, or one for each request: a Layout with None wherever the model is to choose.
 
     A request gets exactly its own elements, or with `complete`, also the rest of the page.
-    `sampling` overrides sampler, sample_steps, eta or lookahead.
+    `sampling` overrides sampler, sample_steps, eta, lookahead or sized_noise.
     """
     cfg, device = replace(model.cfg, **sampling), model.codes.device
     asked, rows = data.conditions(requests, model.schema, complete, trained=cfg.conditions > 0)
     rng, results = torch.Generator(device).manual_seed(seed), []
     for given in rows.to(device).split((4096 if device.type == "cpu" else 65536) // model.schema.slots):
         index = data.order(given)  # as in training, and undone below
-        [(x, _)] = deque(denoise(model, encode(given.take_along_dim(index, 1), model), cfg, rng), maxlen=1)
+        steps = denoise(model, encode(given.take_along_dim(index, 1), model), cfg, rng)
+        [(x, _)] = deque(steps, maxlen=1)  # run them all, and keep the last
         results.append(x.take_along_dim(index.argsort(1), 1))
     filled = torch.arange(model.schema.slots) < torch.tensor([len(a) for a in asked])[:, None]
     return data.from_rows(decode(torch.cat(results), model, filled.to(device)), model.schema, asked)
@@ -528,7 +535,7 @@ def begin(args: Any) -> tuple[data.Run, data.Dataset]:
 
 
 def main() -> None:
-    args = data.arguments(__doc__, Config, sampling=["sampler", "sample_steps", "eta", "lookahead"])
+    args = data.arguments(__doc__, Config, sampling=["sampler", "sample_steps", "eta", "lookahead", "sized_noise"])
     if args.command == "sample":
         model = load(args.checkpoint, args.device)
         data.sample_command("dolfin_ar", args, model.schema, partial(generate, model))

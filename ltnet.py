@@ -78,7 +78,7 @@ class Config:
             raise data.Error(f"--width ({self.width}) must be a multiple of 8")
 
 
-PAPER: dict[str, Any] = (  # Appendix A.1. Only its 50 + 50 epochs are cut.
+PAPER: dict[str, Any] = (  # Appendix A.1, without its 50 + 50 epochs. Departures that have no flag remain.
     {"width": 256, "layers": 4, "refiner_layers": 4, "links": False, "dropout": 0.1, "kl_weight": 0.1, "kl_unit": 1.0}
     | {"iou_weight": 0.0, "pretrain": 0.5, "pretrain_lr": 4e-4, "finetune_lr": 1e-5, "lr": 1e-4, "weight_decay": 0.01}
     | {"batch": 64, "temperature": 1.0, "refine": 1.0, "tries": 1}
@@ -161,7 +161,7 @@ def vary(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
     leave_out, key = 0.3 * (rand(B, 1) < 0.2), rand(B, N) + (g.labels == PAD)
     labels = g.labels * ((rand(B, N) >= leave_out) | (key == key.amin(1, keepdim=True)))  # one object always stays
     word = word * (labels.gather(1, s) != PAD) * (labels.gather(1, o) != PAD) * (rand(B, T) >= leave_out)
-    index = (key + (labels == PAD)).argsort(1)
+    index = (key + (labels == PAD)).argsort(1)  # sorting random keys shuffles; padding goes last
     place = index.argsort(1)  # where each object went
     triples = torch.stack([place.gather(1, s), word, place.gather(1, o)], -1)
     return Graphs(labels.gather(1, index), pick(triples, (rand(B, T) + (word == PAD)).argsort(1)), pick(g.boxes, index))
@@ -375,17 +375,17 @@ def loss(model: LTNet, g: Graphs, pretraining: bool, rng: torch.Generator) -> Te
     objects, sentences, (s, _, o) = g.labels != PAD, g.triples[..., 1] != PAD, g.triples.unbind(-1)
     c, centre = model.context(g, f, g.boxes), g.boxes[..., :2]
     xy, wh, apart = Mixture(model.xy(c)), model.size_given(c, centre), model.disparities(g, f, c)
-    total = 0.05 * total  # the masked words are now a side task
+    total = 0.05 * total  # Departure: the paper gives no weight, and the masked words are now a side task
     for mixture, truth, mask in (
         (xy, centre, objects),
         (wh, g.boxes[..., 2:], objects),
         (apart, pick(centre, s) - pick(centre, o), sentences),
     ):  # Equations 3 and 4
         total += mean_where(-mixture.log_prob(truth) / cfg.components + cfg.kl_weight * mixture.kl(cfg.kl_unit), mask)
-    mismatch = pick(xy.mean(), s) - pick(xy.mean(), o) - apart.mean()  # Equation 5: boxes and relations should agree
+    mismatch = pick(xy.mean(), s) - pick(xy.mean(), o) - apart.mean()  # Equation 5, on the mixtures' means
     total += cfg.relation_weight * mean_where(mismatch.square().sum(-1), sentences)
 
-    if cfg.refiner_layers:  # The refiner learns on layouts that the generator really draws (Equation 8, lambda = 5)
+    if cfg.refiner_layers:  # Equation 8, on layouts that the generator really draws. The lambdas are YOLO's 5
         coarse, log_density = draw_boxes(model, g, f, cfg.temperature, rng)
         boxes = coarse + model.correct(g, coarse, model.context(g, f, coarse), log_density)
         size, true = boxes[..., 2:].abs() + 1e-4, g.boxes[..., 2:]
@@ -510,7 +510,7 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
     network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if run.world > 1 else model
-    for layer in [*model.encoder, model.decoder, *model.refiner] * run.compile:
+    for layer in [*model.encoder, model.decoder, *model.refiner] if run.compile else []:
         layer.compile(dynamic=True)  # by layer, and with no CUDA graphs: the shapes change from call to call
 
     @torch.no_grad()
@@ -523,12 +523,13 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
     for done in run.steps(held_out_loss, preview=lambda: generate(average, shown)):  # it reports and saves in between
         if cfg.dropout:
             torch.manual_seed(run.rng.initial_seed() + 2**30)  # dropout has no generator of its own
-        group, pretraining = groups[int(run.step * 0.618 % 1 * len(groups))], done < cfg.pretrain  # evenly mixed
+        # Strides of the golden ratio visit every group equally often, with no runs of short graphs or of long ones.
+        group, pretraining = groups[int(run.step * 0.618 % 1 * len(groups))], done < cfg.pretrain
         index = torch.randint(len(group.labels), (cfg.batch,), generator=run.rng, device=device)
         total = network(vary(Graphs(*(x[index] for x in group)), model, run.rng), pretraining, run.rng)
         model.zero_grad()
         total.backward()
-        nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)  # a narrow Gaussian that misses has a huge gradient
+        nn.utils.clip_grad_norm_(weights, 1.0)  # a narrow Gaussian that misses has a huge gradient
         # In each stage the learning rate rises (for a fifth, then for a tenth, of it) and falls in a straight line.
         through = done / cfg.pretrain if pretraining else (done - cfg.pretrain) / (1 - cfg.pretrain)
         warm = 0.2 if pretraining else 0.1
@@ -567,7 +568,7 @@ def masked_accuracy(model: LTNet, graphs: list[data.Layout], train: list[data.La
     kinds = {"word_named": (obj > 0) & named, "word_unnamed": (obj > 0) & ~named, "word_relation": obj == 0}
     alone, whole = (model.read(mask_words(words, N, chosen, chosen & hide))[chosen] for hide in (False, True))
     seen, _, _, role = to_words(to_graphs(train, model)).unbind(-1)
-    commonest = torch.where(obj > 0, seen[role % 2 == 1].mode().values, seen[role == 2].mode().values)
+    commonest = torch.where(obj > 0, seen[role % 2 == 1].bincount().argmax(), seen[role == 2].bincount().argmax())
 
     def percent(right: Tensor) -> float | str:
         return 100 * right.float().mean().item() if len(right) else "no such word was masked"
@@ -583,7 +584,7 @@ def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
     real, train = (with_relations(model, metrics.draw_from(x, 5000)) for x in (dataset.test, dataset.train))
     real = real or train
     tables = metrics.evaluate_graphs(partial(generate, model), real, dataset, out)
-    if any(a.relations for a in real):
+    if all(any(a.relations for a in part) for part in (real, train)):
         tables["Masked words"] = masked_accuracy(model, real, train)
     metrics.publish(tables, out)
 
@@ -620,8 +621,13 @@ def begin(args: Any) -> tuple[data.Run, data.Dataset]:
     dataset = data.load(run.source, cfg.slots, cfg.fewest, cfg.min_area, cfg.sentences)
     if dataset.schema.lines or dataset.schema.slots > 64:
         raise data.Error(f"{run.source}: LT-Net lays out boxes, at most 64 a scene (see --slots)")
-    longest = max(len(a.relations) for a in dataset.train + dataset.val + dataset.test)
-    cfg.sentences = longest or dataset.schema.slots  # plain boxes get one sentence an object
+    stated = [len(a.relations) for a in dataset.train + dataset.val + dataset.test if a.relations]
+    own = f"the data's own relations, which {len(stated):,} layouts state"
+    dataset.report += f"\n  learning {own if stated else 'the six geometric relations, drawn from the boxes'}"
+    # Plain boxes get one sentence an object. Unless --sentences says more, make room for no more than training shows.
+    cfg.sentences = max(
+        stated + [cfg.sentences] * bool(args.sentences or args.resume) + [dataset.schema.slots] * (not stated)
+    )
     return run, dataset
 
 

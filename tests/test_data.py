@@ -85,7 +85,7 @@ def test_bad_files_are_named():
     save("lines.json", GOOD, GOOD)
     save("text.pt", GOOD)
     save("unit.jsonl", GOOD | {"boxes": [[0.1, 0.1, 0.5, 0.5]] * 2})
-    save("corner.jsonl", GOOD | {"boxes": [[10, 20, 40, 60], [60, 150, 90, 190]]})
+    save("corner.jsonl", GOOD | {"boxes": [[50, 20, 70, 60], [60, 150, 90, 190]]})
     save("many.jsonl", *(GOOD | {"id": i, "labels": [i, -i]} for i in range(1, 129)))
     for name, message in {
         "empty.jsonl": "no layouts",
@@ -99,6 +99,9 @@ def test_bad_files_are_named():
     }.items():
         with pytest.raises(data.Error, match=f"{name}.*{message}"):
             data.load(name)
+    data.write("rooms/train.jsonl", make("rooms", 1))
+    with pytest.raises(data.Error, match=r"write \./rooms"):
+        data.load("rooms")
     with pytest.raises(data.Error, match=r"semantic_annotations\.zip.*tools/prepare\.py rico"):
         data.load("RICO")
 
@@ -127,7 +130,7 @@ def test_splits_are_stable_and_disjoint():
 
 def test_a_folder_keeps_its_own_splits():
     layouts = make("synthetic", 130)
-    for name, part in {"train": layouts[:100], "val": layouts[100:110], "test": layouts[110:]}.items():
+    for name, part in {"train": layouts[:100], "valid": layouts[100:110], "test": layouts[110:]}.items():
         data.write(f"home/publaynet/{name}.jsonl", part)
     dataset = data.load("publaynet")
     assert "own splits" in dataset.report and [len(dataset.train), len(dataset.val), len(dataset.test)] == [100, 10, 20]

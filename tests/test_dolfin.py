@@ -223,6 +223,13 @@ def test_any_mix_of_entries(module):
         assert a.boxes[2].tolist() == [1, 2, 3, 4] and set(a.labels[1:]) <= set("abc") and np.isfinite(a.boxes).all()
 
 
+def test_a_page_of_another_scale_is_laid_out_like_any_other():
+    model = shake(build(sample_steps=2))
+    [free], [scan] = (dolfin.generate(model, [data.Layout(["a"], None, side, side)]) for side in (math.nan, 5000))
+    assert scan.width == 5000
+    np.testing.assert_allclose(data.flatten([scan])[0], data.flatten([free])[0], atol=1e-4)
+
+
 def test_training_orders_given_elements_as_sampling_does():
     """Sampling cannot know where elements are, so the slots of the given ones must not depend on it in training."""
     layouts, rng = make("synthetic", 400), torch.Generator().manual_seed(0)

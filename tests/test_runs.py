@@ -155,6 +155,13 @@ def test_senseless_flags(module, flags, command):
     assert not Path("runs").exists()
 
 
+def test_limits_that_are_asked_for_are_kept_and_resume(train):
+    for flags in "", "--resume":
+        train(ltnet, f"--steps 2 --slots 20 --sentences 30 --out run {flags}")
+    model = ltnet.load("run")
+    assert (model.schema.slots, model.cfg.sentences) == (20, 30)
+
+
 def test_a_run_by_the_clock(train):
     train(dolfin, "--minutes 0.01 --out run")
     assert torch.load("run/model.pt", weights_only=True)["training"]["seconds"] >= 0.6
