@@ -109,7 +109,7 @@ def faults(xywh: np.ndarray, lines: bool) -> dict[str, np.ndarray]:
 @cache
 def fold(name: str) -> str:
     """The form in which names are compared: "Text " and "text" are one class, however an accent was typed."""
-    return unicodedata.normalize("NFC", " ".join(name.split()).casefold())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def find(name: str, names: Sequence[str], what: str = "label") -> int:
@@ -207,7 +207,8 @@ def read_coco(path: Path, id_key: str = "file_name", by_id: bool = False) -> lis
     """COCO JSON: a list of images, a list of categories, and a list of boxes that point into both."""
 
     def slim(entry: dict[str, Any]) -> dict[str, Any]:  # the masks are most of the file, and we need none
-        return {key.lower(): value for key, value in entry.items() if key != "segmentation"}
+        entry.pop("segmentation", None)
+        return entry
 
     with at(f"{path} (read as COCO JSON; one layout a line goes in a .jsonl file)"):
         coco = json.loads(path.read_text("utf-8-sig"), object_hook=slim)

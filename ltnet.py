@@ -53,18 +53,18 @@ class Config:
     relation_weight: float = data.setting(1.0, "weight of the relation consistency loss (Table 2)", 0, 1000)
     kl_weight: float = data.setting(0.001, "weight of the KL loss", 0, 1000)
     kl_unit: float = data.setting(0.1, "the KL loss's unit of length, in pages", 0.001, 10)
-    iou_weight: float = data.setting(8.0, "weight of an IoU loss on the refined boxes", 0, 1000)
+    iou_weight: float = data.setting(16.0, "weight of an IoU loss on the refined boxes", 0, 1000)
     dropout: float = data.setting(0.0, "share of activations dropped in training", 0, 0.9)
     slots: int = data.setting(0, "most objects in a scene; 0 follows the data (8 for coco)", 0, 64)
     fewest: int = data.setting(2, "fewest objects in a training scene (3 for coco)", 2, 64)
     min_area: float = data.setting(0.0, "drop boxes up to this share of the page (0.02 for coco)", 0, 1)
     sentences: int = data.setting(64, "most relations in a graph", 1, 256)
     pretrain: float = data.setting(0.05, "first share of the run, in which only masked words are learned", 0, 0.99)
-    pretrain_lr: float = data.setting(3e-3, "learning rate of that first stage", 1e-9, 1e9)
-    finetune_lr: float = data.setting(3e-3, "learning rate of the predictor in the second stage", 0, 1e9)
-    lr: float = data.setting(3e-3, "learning rate of the generator and the refiner", 1e-9, 1e9)
+    pretrain_lr: float = data.setting(2e-3, "learning rate of that first stage", 1e-9, 1e9)
+    finetune_lr: float = data.setting(2e-3, "learning rate of the predictor in the second stage", 0, 1e9)
+    lr: float = data.setting(2e-3, "learning rate of the generator and the refiner", 1e-9, 1e9)
     weight_decay: float = data.setting(0.1, "AdamW's weight decay", 0, 10)
-    batch: int = data.setting(128, "graphs a step", 1, 65536)
+    batch: int = data.setting(0, "graphs a step; 0 suits the device and the data", 0, 65536)
     steps: int = data.setting(0, "training steps; 0 suits the size of the data set", 0, 10**9)
     minutes: float = data.setting(0.0, "train by the clock instead of by steps", 0, 10**6)
     seed: int = data.setting(0, "the same seed gives the same run", 0, 2**31)
@@ -263,12 +263,11 @@ class Layer(nn.Module):
 
     def forward(self, h: Tensor, bias: Tensor, memory: Tensor | None = None, guide: Tensor | None = None) -> Tensor:
         """Attend to h itself; also to a `memory`; or to h, with a `guide` deciding who looks at whom."""
-        with torch.autocast(h.device.type, torch.bfloat16, enabled=data.fast_bfloat16(h.device)):
-            x = self.norm1(h)
-            seen = x if memory is None else torch.cat([x, memory], 1)
-            query, key = (x, seen) if guide is None else (guide, guide)
-            h = h + self.drop(self.mix(self.attend(query, key, seen, bias)))
-            return h + self.drop(self.mlp(self.norm2(h)))
+        x = self.norm1(h)
+        seen = x if memory is None else torch.cat([x, memory], 1)
+        query, key = (x, seen) if guide is None else (guide, guide)
+        h = h + self.drop(self.mix(self.attend(query, key, seen, bias)))
+        return h + self.drop(self.mlp(self.norm2(h)))
 
 
 class LTNet(nn.Module):
@@ -302,8 +301,9 @@ class LTNet(nn.Module):
             # out drawn to words of the same object, and half to words of the same sentence.
             for ids, strength in zip((obj, sentence), self.link, strict=True):
                 bias = bias + strength * ((ids[:, :, None] == ids[:, None]) & (ids[:, None] > 0))[:, None]
-        for layer in self.encoder:
-            h = layer(h, bias)
+        with torch.autocast(h.device.type, torch.bfloat16, enabled=data.fast_bfloat16(h.device)):  # words, not places
+            for layer in self.encoder:
+                h = layer(h, bias)
         return self.norm(h)
 
     def context(self, g: Graphs, f: Tensor, boxes: Tensor) -> Tensor:
@@ -320,8 +320,10 @@ class LTNet(nn.Module):
             to = (torch.maximum(s, o)[:, None] == torch.arange(n, device=f.device)[:, None]) & (s != o)[:, None]
             messages = self.partner(torch.cat(news, -1)) * (predicate != PAD)[..., None]  # (B, T, D)
             h = h + to.float() @ messages  # `to`, (B, n, T), says which object each one is for
+            present = present[:, :0]  # the decoder then has no need to look at the words, which is most of its cost
         earlier = torch.ones(len(f), n, n, dtype=torch.bool, device=f.device).tril()
-        h = self.decoder(h, unless(torch.cat([earlier, present[:, None].expand(-1, n, -1)], -1))[:, None], memory=f)
+        allowed = torch.cat([earlier, present[:, None].expand(-1, n, -1)], -1)
+        h = self.decoder(h, unless(allowed)[:, None], memory=f[:, : present.shape[1]])
         return torch.cat([f[:, :n], summary.expand(-1, n, -1), F.layer_norm(h, h.shape[-1:])], -1)
 
     def size_given(self, c: Tensor, xy: Tensor) -> Mixture:
@@ -493,8 +495,9 @@ def load(path: str | Path | None = None, device: str | None = None) -> LTNet:
 def train(run: data.Run, dataset: data.Dataset) -> LTNet:
     """Both stages: masked words alone, then everything. Returns the running average of the weights."""
     cfg, device, size = run.cfg, run.device, len(dataset.train)
-    if not cfg.steps and not cfg.minutes:  # own relations are the same in every epoch, and are soon memorised
-        cfg.steps = int(min(8000, max(600, (12 if dataset.schema.predicates else 40) * size**0.5)))
+    cfg.batch = cfg.batch or (128 if size > 10_000 else 32) * (4 if device.type == "cuda" else 1)
+    if not cfg.steps and not cfg.minutes:  # a small set is learned sooner, and after that only memorised
+        cfg.steps = int(min(5000, max(600, 32 * size**0.5)))
     model = LTNet(cfg, dataset.schema).to(device)
     average = copy.deepcopy(model).eval().requires_grad_(False)
     weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
@@ -558,15 +561,14 @@ def with_relations(model: LTNet, layouts: list[data.Layout]) -> list[data.Layout
 @torch.no_grad()
 def masked_accuracy(model: LTNet, graphs: list[data.Layout], train: list[data.Layout]) -> dict[str, metrics.Scores]:
     """Table 4: hide one word of each graph. An object that another sentence names is far easier, so it counts apart."""
-    g = to_graphs(graphs[: 2_500_000 // model.cfg.sentences**2], model)  # attention's memory grows as length squared
-    words, N = to_words(g), g.labels.shape[1]
-    dice = torch.rand(words.shape[:2], generator=torch.Generator().manual_seed(0)).to(words.device)
-    dice *= words[..., 3] > 0
+    words, N, rng = to_words(to_graphs(graphs, model)), max(map(len, graphs)), torch.Generator().manual_seed(0)
+    dice = torch.rand(words.shape[:2], generator=rng).to(words.device) * (words[..., 3] > 0)
     chosen = (dice == dice.amax(1, keepdim=True)) & (dice > 0)
     word, obj, _, part = words[chosen].T
     named = (words[chosen.any(1), N:, 1] == obj[:, None]).sum(1) > 1
     kinds = {"word_named": (obj > 0) & named, "word_unnamed": (obj > 0) & ~named, "word_relation": obj == 0}
-    alone, whole = (model.read(mask_words(words, N, chosen, chosen & hide))[chosen] for hide in (False, True))
+    parts = list(zip(words.split(128), chosen.split(128), strict=True))  # a few at a time, to bound the memory
+    alone, whole = (torch.cat([model.read(mask_words(w, N, c, c & x))[c] for w, c in parts]) for x in (False, True))
     seen, _, _, role = to_words(to_graphs(train, model)).unbind(-1)
     commonest = torch.where(obj > 0, seen[role % 2 == 1].bincount().argmax(), seen[role == 2].bincount().argmax())
 
@@ -581,8 +583,8 @@ def masked_accuracy(model: LTNet, graphs: list[data.Layout], train: list[data.La
 
 
 def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
-    real, train = (with_relations(model, metrics.draw_from(x, 5000)) for x in (dataset.test, dataset.train))
-    real = real or train
+    train = with_relations(model, metrics.draw_from(dataset.train, 5000))
+    real = with_relations(model, metrics.draw_from(dataset.test, 5000)) or train
     tables = metrics.evaluate_graphs(partial(generate, model), real, dataset, out)
     if all(any(a.relations for a in part) for part in (real, train)):
         tables["Masked words"] = masked_accuracy(model, real, train)
@@ -617,8 +619,7 @@ def begin(args: Any) -> tuple[data.Run, data.Dataset]:
     """The run that a command line asks for, and its data."""
     coco = (args.dataset or "").lower() in ("coco", "coco-stuff")  # filtered as in the paper's code
     run = data.Run("ltnet", Config, PAPER, args, "scenes", {"slots": 8, "fewest": 3, "min_area": 0.02} if coco else {})
-    cfg = run.cfg
-    dataset = data.load(run.source, cfg.slots, cfg.fewest, cfg.min_area, cfg.sentences)
+    cfg, dataset = run.cfg, data.load(run.source, run.cfg.slots, run.cfg.fewest, run.cfg.min_area, run.cfg.sentences)
     if dataset.schema.lines or dataset.schema.slots > 64:
         raise data.Error(f"{run.source}: LT-Net lays out boxes, at most 64 a scene (see --slots)")
     stated = [len(a.relations) for a in dataset.train + dataset.val + dataset.test if a.relations]

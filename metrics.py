@@ -17,6 +17,7 @@ import random
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -128,8 +129,8 @@ def max_iou(generated: Layouts, real: Layouts) -> tuple[float, int]:
     total, pairs = 0.0, 0
     for labels in sorted(ours.keys() & theirs.keys() - {()}):
         sides = ours[labels], theirs[labels]
-        if len(sides[0]) * len(sides[1]) > 50_000_000:
-            raise NotApplicable("over 50 million pairs of layouts share one list of labels")
+        if len(sides[0]) * len(sides[1]) * max(10, len(labels)) ** 2 > 5e9:
+            raise NotApplicable("so many layouts share one list of labels that over 5 billion boxes would be compared")
         boxes = [(data.flatten(s)[0].T, np.array([data.fold(c) for a in s for c in a.labels], object)) for s in sides]
         cost = np.zeros((len(sides[0]), len(sides[1])))
         for label, n in Counter(labels).items():  # boxes match only within a label, so each label is solved alone
@@ -323,10 +324,10 @@ class FIDNet(nn.Module):
 def fid_batches(layouts: Layouts, names: Sequence[str]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """FIDNet's inputs, about 1,000 boxes at a time, shortest layouts first. Any other label is class len(names)."""
     table = {data.fold(name): i for i, name in enumerate(names)}
-    pending = sorted(layouts, key=len)
-    while pending:
-        count = max(2, min(64, 1024 // max(1, len(pending[:64][-1]))))
-        batch, pending = pending[:count], pending[count:]
+    ordered, start = sorted(layouts, key=len), 0
+    while ahead := ordered[start : start + 64]:
+        batch = ahead[: max(2, 1024 // max(1, len(ahead[-1])))]
+        start += len(batch)
         padding = torch.arange(max(1, len(batch[-1]))) >= torch.tensor([len(a) for a in batch])[:, None]
         boxes, labels = torch.zeros(*padding.shape, 4), torch.zeros(padding.shape, dtype=torch.long)
         boxes[~padding] = torch.from_numpy(data.flatten(batch)[0]).float()
@@ -354,11 +355,14 @@ def fid_features(real: Layouts, weights: Path | None = None, steps: int = 4000) 
             net = FIDNet(len(names) + 1, max(map(len, pool)))
             key = hashlib.sha256(f"{data.fingerprint(real)} {steps} {net}".encode()).hexdigest()[:16]
             path = data.home() / "fid" / f"{key}.pt"
-            if not path.exists():
+            if path.exists():
+                state = data.load_tensors(path)
+            else:
                 print(f"Training the FID network on the reference, once (up to a minute): {path}", file=sys.stderr)
                 train_fid(net, list(fid_batches(pool, names)), min(steps, 2 * len(pool)))
-                data.save_tensors(path, net.state_dict())
-            state = data.load_tensors(path)
+                state = net.state_dict()
+                with suppress(data.Error, OSError):  # a data folder that is read-only costs time, not the scores
+                    data.save_tensors(path, state)
     net.load_state_dict(state)
     net.eval()
 

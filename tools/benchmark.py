@@ -1,6 +1,6 @@
 """Measure the speed and quality figures of docs/results.md. Run it on an idle machine.
 
-    python tools/benchmark.py                    everything, in about half an hour on two cores
+    python tools/benchmark.py                    everything, in about 20 minutes on two cores
     python tools/benchmark.py models scores      or some of these parts:
 
 models   each model and preset: layouts a second, time to the first picture, memory, share of the matrix-multiply rate
@@ -175,16 +175,23 @@ def fid(args: argparse.Namespace) -> None:
         row(name, *(f"{metrics.frechet(features([damage(a, k) for a in real]), reference):.2f}" for k in amounts))
 
 
-def plot(path: Path, xlabel: str, curves: dict[str, dict[float, metrics.Scores]], real: metrics.Scores) -> None:
-    keys = "alignment", "overlap", "coverage"
+def plot(path: Path, xlabel: str, curves: dict[str, dict[float, list[data.Layout]]], dataset: data.Dataset) -> None:
+    """Score the samples at each point of each curve, print them, and draw them beside real layouts."""
+    metrics.need(10, dataset.test)
+    keys, count = (
+        ("alignment", "overlap", "coverage"),
+        max(len(a) for points in curves.values() for a in points.values()),
+    )
+    real = metrics.score(metrics.draw_from(dataset.train, count), dataset.test)
+    scored = {name: {x: metrics.score(a, dataset.test) for x, a in points.items()} for name, points in curves.items()}
     header(xlabel, "", *(metrics.SCORES[key][0] for key in keys))
-    for name, points in curves.items():
+    for name, points in scored.items():
         for x, found in points.items():
             row(f"{x:g}", name, *(f"{found[key]:.{metrics.SCORES[key][2]}f}" for key in keys))
     with data.figure(path, 10, 3) as fig:
         fig.set_layout_engine("constrained")
         for key, ax in zip(keys, fig.subplots(1, 3), strict=True):
-            for name, points in curves.items():
+            for name, points in scored.items():
                 ax.loglog(list(points), [found[key] for found in points.values()], "o-", label=name)
             ax.axhline(max(real[key], 1e-3), color="k", ls=":", label="real")
             ax.set_xticks(list(points), [f"{x:g}" for x in points])
@@ -195,18 +202,12 @@ def plot(path: Path, xlabel: str, curves: dict[str, dict[float, metrics.Scores]]
 
 def steps(args: argparse.Namespace) -> None:
     model, dataset = dolfin.load(args.checkpoint), data.load(args.dataset)
-    samplers = {"DDIM, looking ahead": {}, "DDPM": {"sampler": "ddpm"}}
-
-    def quality(K: int, how: dict[str, Any]) -> metrics.Scores:
-        return metrics.score(dolfin.generate(model, 2000, sample_steps=K, **how), dataset.test)
-
-    curves: Any = {name: {K: quality(K, how) for K in (10, 20, 30, 50, 100)} for name, how in samplers.items()}
-    plot(
-        args.out / "steps.png",
-        "Sampling steps",
-        curves,
-        metrics.score(metrics.draw_from(dataset.train, 2000), dataset.test),
-    )
+    samplers: dict[str, Any] = {"DDIM, looking ahead": {}, "DDPM": {"sampler": "ddpm"}}
+    curves: Any = {
+        name: {K: dolfin.generate(model, args.n, sample_steps=K, **how) for K in (10, 20, 30, 50, 100)}
+        for name, how in samplers.items()
+    }
+    plot(args.out / "steps.png", "Sampling steps", curves, dataset)
 
 
 def training_time(args: argparse.Namespace) -> None:
@@ -218,14 +219,9 @@ def training_time(args: argparse.Namespace) -> None:
                 run, _ = dolfin.begin(data.arguments(None, dolfin.Config, []))
                 run.say = lambda text: None  # type: ignore[method-assign]
                 model = dolfin.train(run, dataset)
-            count = 2000 if preset == "fast" or run.device.type == "cuda" else 100  # the paper's sampler is slow
-            points[minutes] = metrics.score(dolfin.generate(model, count), dataset.test)
-    plot(
-        args.out / "time.png",
-        "Minutes of training",
-        curves,
-        metrics.score(metrics.draw_from(dataset.train, 2000), dataset.test),
-    )
+            slow = preset == "paper" and run.device.type != "cuda"  # 2,000 of its samples would take minutes
+            points[minutes] = dolfin.generate(model, min(args.n, 100) if slow else args.n)
+    plot(args.out / "time.png", "Minutes of training", curves, dataset)
 
 
 def main() -> None:
@@ -235,7 +231,8 @@ def main() -> None:
     parser.add_argument("--dataset", default="publaynet", help="for Dolfin and the scores")
     parser.add_argument("--scenes", default="scenes", help="for LT-Net")
     parser.add_argument("--checkpoint", type=Path, help="for `steps` (default: the pretrained weights)")
-    parser.add_argument("--minutes", type=float, nargs="+", default=[0.25, 1, 4], help="for `time`")
+    parser.add_argument("--minutes", type=float, nargs="+", default=[0.25, 0.5, 2], help="for `time`")
+    parser.add_argument("-n", type=data.between(10, 10**6), default=2000, help="samples for each point of a plot")
     parser.add_argument("--out", type=Path, help="folder for the plots (default: a new one under runs/)")
     args = parser.parse_args()
     args.out = data.out_folder(args.out, "benchmark")
