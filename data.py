@@ -1081,7 +1081,7 @@ class Run:
             dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
         self.step, self.seconds, self.history = 0, 0.0, list[list[float]]()  # history: step, loss, held-out loss
         self.losses: list[Tensor] = []  # since the last report; they stay on the device, so no step waits for it
-        self.rng = torch.Generator(self.device)
+        self.rng, self.agreed = torch.Generator(self.device), torch.zeros(2, dtype=torch.float64)
         torch.manual_seed(self.cfg.seed)
 
     def say(self, text: str) -> None:
@@ -1152,13 +1152,17 @@ class Run:
                 self.step, self.seconds = self.step + 1, time.monotonic() - origin
                 halt = bool(stop)
                 if self.world > 1:  # agree on the clock, and on stopping
-                    dist.all_reduce(state := torch.tensor([self.seconds, halt]), dist.ReduceOp.MAX)
-                    self.seconds, halt = state[0].item(), bool(state[1])
+                    dist.all_reduce(self.agreed.copy_(torch.tensor([self.seconds, halt])), dist.ReduceOp.MAX)
+                    self.seconds, halt = self.agreed[0].item(), bool(self.agreed[1])
                 if halt or self.seconds >= due or self.done() >= 1:
                     self.report(held_out, preview)
                     due = self.seconds + max(20, 10 * (time.monotonic() - origin - self.seconds) * (self.world == 1))
                 if halt:
                     break
+            if (
+                self.world > 1
+            ):  # leave together: a process that exits with messages in flight aborts, and so do the rest
+                dist.barrier()
             if self.done() < 1:
                 raise KeyboardInterrupt(f"Saved at step {self.step:,}. To continue, add: --resume --out {self.out}")
         finally:

@@ -213,8 +213,8 @@ def frechet(a: np.ndarray, b: np.ndarray) -> float:
 def distances(a: np.ndarray, b: np.ndarray) -> Iterator[Tensor]:
     """The matrix of distances from the rows of a to the rows of b, a few rows at a time."""
     others = torch.from_numpy(b).double()
-    for rows in torch.from_numpy(a).double().split(max(32, 10 * CHUNK // len(b))):
-        yield torch.cdist(rows, others)
+    for rows in torch.from_numpy(a).split(max(32, 10 * CHUNK // len(b))):
+        yield torch.cdist(rows.double(), others)
 
 
 def precision_recall(fake: np.ndarray, real: np.ndarray, k: int = 5) -> tuple[float, float]:
@@ -272,7 +272,7 @@ def nearest_training(layouts: Layouts, train: Layouts) -> float:
     if train[0].lines is not None:  # drawings are mirrored in training, and a mirrored copy is a copy
         train = [*train, *(replace(a, lines=a.lines * (-1, 1, -1, 1) + (a.width, 0) * 2) for a in train)]
     ours, theirs = grid_features(draw_from(layouts, 2000), train), grid_features(train, train)
-    return torch.cat([d.amin(1) for d in distances(ours, theirs)]).median().item()
+    return torch.stack([d.amin(0) for d in distances(theirs, ours)]).amin(0).median().item()
 
 
 # ---- 4. Layout FID ---------------------------------------------------------------------------------------------------
@@ -336,7 +336,7 @@ def fid_batches(layouts: Layouts, names: Sequence[str]) -> Iterator[tuple[Tensor
         yield boxes, labels, padding
 
 
-def fid_features(real: Layouts, weights: Path | None = None, steps: int = 4000) -> Callable[[Layouts], np.ndarray]:
+def fid_features(real: Layouts, weights: Path | None = None, steps: int = 3200) -> Callable[[Layouts], np.ndarray]:
     """The function from layouts to features: by the field's `weights`, or by a narrow FIDNet trained on `real`."""
     names = sorted({data.fold(c) for a in real for c in a.labels})
     with torch.random.fork_rng(devices=[]):
@@ -358,8 +358,8 @@ def fid_features(real: Layouts, weights: Path | None = None, steps: int = 4000) 
             if path.exists():
                 state = data.load_tensors(path)
             else:
-                print(f"Training the FID network on the reference, once (up to a minute): {path}", file=sys.stderr)
-                train_fid(net, list(fid_batches(pool, names)), min(steps, 2 * len(pool)))
+                print(f"Training the FID network on the reference, once (about a minute): {path}", file=sys.stderr)
+                train_fid(net, list(fid_batches(pool, names)), min(steps, 1000 + 2 * len(pool)))
                 state = net.state_dict()
                 with suppress(data.Error, OSError):  # a data folder that is read-only costs time, not the scores
                     data.save_tensors(path, state)
@@ -376,6 +376,8 @@ def fid_features(real: Layouts, weights: Path | None = None, steps: int = 4000) 
 
 
 def train_fid(net: FIDNet, batches: list[tuple[Tensor, Tensor, Tensor]], steps: int) -> None:
+    with torch.no_grad():  # start the boxes louder than the labels, or a short training learns the labels alone
+        net.fc_bbox.bias.copy_(-(net.fc_bbox.weight.normal_(0, 5) * torch.rand(net.fc_bbox.weight.shape)).sum(1))
     optimiser = torch.optim.Adam(net.parameters(), fused=True)
     for step, pick in enumerate(torch.randint(len(batches), (steps,)).tolist()):
         optimiser.param_groups[0]["lr"] = 2e-3 * min((step + 1) / 50, 1 - step / steps)

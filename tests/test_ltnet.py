@@ -167,10 +167,9 @@ def test_a_relation_of_the_users_own_is_learned(command):
         "relations": [[0, "rides", 1]],
     }
     other = scene | {"boxes": [low, high], "relations": [[1, "rides", 0]]}
-    command(ltnet, f"--dataset {save('g.jsonl', scene, other)} --steps 500 --layers 2 --width 32 --batch 32 --out run")
+    command(ltnet, f"--dataset {save('g.jsonl', scene, other)} --steps 700 --layers 2 --width 32 --batch 32 --out run")
     results = ltnet.generate(ltnet.load("run"), ["cat rides dog", "dog rides cat"], temperature=0)
-    for a in results:
-        np.testing.assert_allclose(a.boxes, [high, low], atol=6)
+    assert all(metrics.mean_iou([a], [data.Layout(a.labels, [high, low], 100, 100)]) > 0.65 for a in results)
     assert json.loads(Path("run/metrics.json").read_text())["relation_accuracy"] is None
 
 

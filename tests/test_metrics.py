@@ -133,12 +133,12 @@ def test_copies_and_collapse_are_caught():
 def test_fid_rises_with_damage_and_is_cached(monkeypatch):
     pages, rng = make("synthetic", 1000), np.random.default_rng(0)
     real, other = pages[:500], pages[500:]
-    features = metrics.fid_features(real, steps=700)
+    features = metrics.fid_features(real, steps=1500)
     for damage in metrics_damages(rng):
         scores = [metrics.frechet(features(damage(other, amount)), features(real)) for amount in (0, 0.4, 1)]
         assert scores[0] < scores[1] < scores[2] and scores[2] > 3 * scores[0]
     monkeypatch.setattr(metrics, "train_fid", None)
-    assert (metrics.fid_features(real, steps=700)(other) == features(other)).all()
+    assert (metrics.fid_features(real, steps=1500)(other) == features(other)).all()
 
 
 def metrics_damages(rng):

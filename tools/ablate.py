@@ -7,7 +7,7 @@
     python tools/ablate.py parts          LT-Net's Table 2
     python tools/ablate.py embeddings     LT-Net's Table 4
 
-Each row is an ordinary command, which is printed, and takes about a minute. To try an idea, add a row.
+Each row is an ordinary command, which is printed, and takes a minute or two. To try an idea, add a row.
 """
 
 import argparse

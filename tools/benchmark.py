@@ -27,6 +27,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.ticker import LogLocator
 from torch.utils.flop_counter import FlopCounterMode
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -195,8 +196,10 @@ def plot(path: Path, xlabel: str, curves: dict[str, dict[float, list[data.Layout
                 ax.loglog(list(points), [found[key] for found in points.values()], "o-", label=name)
             ax.axhline(max(real[key], 1e-3), color="k", ls=":", label="real")
             ax.set_xticks(list(points), [f"{x:g}" for x in points])
-            ax.set(xlabel=xlabel, title=f"{metrics.SCORES[key][0]} (lower is better)")
-            ax.tick_params("x", which="minor", labelbottom=False)
+            ax.set(xlabel=xlabel, title=metrics.SCORES[key][0])
+            ax.tick_params(which="minor", labelbottom=False, labelleft=False)
+            ax.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            ax.yaxis.set_major_formatter("{x:g}")
         ax.legend()
 
 
