@@ -505,8 +505,8 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
     parts = batches(dataset.train, -(-size // min(32, 1 + size // cfg.batch)))
     groups = [to_graphs([dataset.train[i] for i in part], model, with_boxes=True) for part in parts]
     predictor = [p for part in (model.embeddings, model.encoder, model.norm, model.guess) for p in part.parameters()]
-    rest = [p for p in weights if all(p is not q for q in predictor)]
-    adamw = torch.optim.AdamW([{"params": predictor}, {"params": rest}], weight_decay=cfg.weight_decay, fused=True)
+    split: Any = [{"params": predictor}, {"params": [p for p in weights if all(p is not q for q in predictor)]}]
+    adamw = torch.optim.AdamW(split, weight_decay=cfg.weight_decay, fused=True)
     run.start(dataset, network=model, weights=average, adamw=adamw)  # on --resume, this restores all of them
 
     if device.type == "cuda":

@@ -80,7 +80,7 @@ def main() -> None:
     (keys, rows), out = STUDIES[args.study], data.out_folder(args.out, f"ablate-{args.study}")
     table, pages = [["", *keys], ["---"] * (1 + len(keys))], []
     for i, (name, line) in enumerate(rows.items()):
-        script, *flags = [*line.split(), *more, "--out", str(out / str(i))]
+        script, flags = line.split()[0], [*line.split()[1:], *more, "--out", str(out / str(i))]
         print("python", script, *flags)
         if subprocess.run([sys.executable, ROOT / script, *flags], stdout=subprocess.DEVNULL).returncode:
             raise data.Error(f"the run for {name!r} failed")
