@@ -44,7 +44,7 @@ def draw_density(model: ltnet.LTNet, graph: str, path: Path, seed: int) -> None:
         fig.set_layout_engine("constrained")
         fig.suptitle(data.describe(a).replace("\n", "; "), wrap=True)
         for i, ax in enumerate(fig.subplots(1, len(a), squeeze=False)[0]):
-            density = ltnet.Mixture(model.xy(c[0, i])).log_prob(grid).exp()
+            density = ltnet.Mixture(model.xy(c[0, i])).log_prob(grid).exp().numpy()
             ax.imshow(density, "Oranges", extent=(0, a.width, a.height, 0))
             for (x, y, w, h), name in zip(a.boxes[:i], names, strict=False):
                 ax.plot([x, x + w, x + w, x, x], [y, y, y + h, y + h, y], "k", lw=0.8)
