@@ -719,6 +719,11 @@ def conditions(
     return asked, rows
 
 
+def decimals(page: np.ndarray) -> int:
+    """How many decimals to write: six digits of the page's longer side, whatever its unit."""
+    return 5 - int(math.log10(page.max()))
+
+
 def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> list[Layout]:
     """Back to pixels. A request's elements lead its rows; whatever it gave comes back exactly, in its order."""
     array = rows.cpu().double().numpy()
@@ -730,7 +735,7 @@ def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> 
         page = np.where(np.isnan([ask.width, ask.height]), page, [ask.width, ask.height])
         row = row[(row[:, 6] > 0) | (np.arange(len(row)) < len(ask))]
         given = np.vstack([ask.shapes, np.full((len(row) - len(ask), 4), np.nan)])
-        start, size, digits = row[:, :2] * page, row[:, 2:4] * page, 5 - int(math.log10(page.max()))
+        start, size, digits = row[:, :2] * page, row[:, 2:4] * page, decimals(page)
         if schema.lines:
             shapes = np.hstack([start.clip(0, page), (start + size).clip(0, page)])
         else:  # a box stays on its page: one of a given size moves, any other is trimmed
@@ -748,7 +753,7 @@ def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> 
 def place(graph: Layout, xywh: np.ndarray, schema: Schema, number: int) -> Layout:
     """Give a scene graph these boxes, which are in fractions of its own page or, if it has none, of the usual one."""
     page = np.array(schema.pages[1] if math.isnan(graph.width + graph.height) else [graph.width, graph.height])
-    start = (xywh[: len(graph), :2].clip(0) * page).round(digits := 5 - int(math.log10(page.max())))
+    start = (xywh[: len(graph), :2].clip(0) * page).round(digits := decimals(page))
     boxes = np.hstack([start, np.minimum(xywh[: len(graph), 2:] * page, page - start).round(digits)])
     return Layout(graph.labels, boxes, page[0].item(), page[1].item(), graph.id or str(number), graph.relations)
 
@@ -1159,10 +1164,8 @@ class Run:
                     due = self.seconds + max(20, 10 * (time.monotonic() - origin - self.seconds) * (self.world == 1))
                 if halt:
                     break
-            if (
-                self.world > 1
-            ):  # leave together: a process that exits with messages in flight aborts, and so do the rest
-                dist.barrier()
+            if self.world > 1:
+                dist.barrier()  # leave together: a process that exits with messages in flight can abort the rest
             if self.done() < 1:
                 raise KeyboardInterrupt(f"Saved at step {self.step:,}. To continue, add: --resume --out {self.out}")
         finally:

@@ -626,9 +626,8 @@ def begin(args: Any) -> tuple[data.Run, data.Dataset]:
     own = f"the data's own relations, which {len(stated):,} layouts state"
     dataset.report += f"\n  learning {own if stated else 'the six geometric relations, drawn from the boxes'}"
     # Plain boxes get one sentence an object. Unless --sentences says more, make room for no more than training shows.
-    cfg.sentences = max(
-        stated + [cfg.sentences] * bool(args.sentences or args.resume) + [dataset.schema.slots] * (not stated)
-    )
+    needed = max(stated, default=dataset.schema.slots)
+    cfg.sentences = max(needed, cfg.sentences) if args.sentences or args.resume else needed
     return run, dataset
 
 

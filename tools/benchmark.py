@@ -179,10 +179,8 @@ def fid(args: argparse.Namespace) -> None:
 def plot(path: Path, xlabel: str, curves: dict[str, dict[float, list[data.Layout]]], dataset: data.Dataset) -> None:
     """Score the samples at each point of each curve, print them, and draw them beside real layouts."""
     metrics.need(10, dataset.test)
-    keys, count = (
-        ("alignment", "overlap", "coverage"),
-        max(len(a) for points in curves.values() for a in points.values()),
-    )
+    keys = "alignment", "overlap", "coverage"
+    count = max(len(a) for points in curves.values() for a in points.values())
     real = metrics.score(metrics.draw_from(dataset.train, count), dataset.test)
     scored = {name: {x: metrics.score(a, dataset.test) for x, a in points.items()} for name, points in curves.items()}
     header(xlabel, "", *(metrics.SCORES[key][0] for key in keys))
