@@ -4,9 +4,11 @@
     python data.py my.jsonl         the same for a file of your own, or for a COCO JSON export
 
 Sections: 1 the record, 2 files, 3 built-in sets, 4 data sets, 5 layouts as tensors, 6 pictures, 7 runs.
+To follow a model, you need only `Layout` and section 5.
 """
 
 import argparse
+import gc
 import hashlib
 import io
 import itertools
@@ -62,6 +64,7 @@ class Layout:
     relations: Sequence[tuple[int, str, int]] = ()  # subject index, predicate, object index
     lines: Any = None  # (n, 4) x0, y0, x1, y1, in a drawing of segments; it then has no boxes
     given: Sequence[bool] = ()  # which elements a model was handed whole: pictures hatch them
+    mended: int = 0  # elements that a model made empty or off the page, and `from_rows` put right: scores count them
 
     def __post_init__(self) -> None:
         if self.lines is not None:
@@ -265,7 +268,13 @@ def read(path: str | Path, geometry: bool = True) -> list[Layout]:
     if not path.is_file():
         raise Error(f"{path}: no such file")
     reader: Any = {".pt": read_layoutdm, ".json": read_coco}.get(path.suffix.lower())
-    layouts = reader(path) if reader else read_jsonl(path, geometry)
+    collecting = gc.isenabled()
+    gc.disable()  # it would search millions of new lists for cycles, again and again: half of the time
+    try:
+        layouts = reader(path) if reader else read_jsonl(path, geometry)
+    finally:
+        if collecting:
+            gc.enable()
     if not layouts:
         raise Error(f"{path}: the file holds no layouts")
     return layouts
@@ -679,16 +688,21 @@ def orient(rows: Tensor) -> Tensor:
 
 def hide(rows: Tensor, share: float, rng: torch.Generator) -> Tensor:
     """Make training conditions. A `share` of the layouts keep something, by one of four tasks; the rest is NaN."""
-    u, v, coin = torch.rand(3, len(rows), 1, 1, generator=rng, device=rows.device)
-    each = torch.rand(rows.shape, generator=rng, device=rows.device) < v  # each entry, with a chance drawn per layout
+    u, chance, coin = torch.rand(3, len(rows), 1, 1, generator=rng, device=rows.device)  # one each for a layout
+    each = torch.rand(rows.shape, generator=rng, device=rows.device) < chance  # (B, N, 7) a random set of entries
     column, filled = torch.arange(7, device=rows.device), rows[..., 6:] > 0
     labels, sizes, page = column == 6, (column == 2) | (column == 3), (column == 4) | (column == 5)
-    known = (u < 0.75 * share) & labels  # every label, and so the number of elements...
-    known = known | (u < 0.45 * share) & sizes  # ...and for most of those, the sizes too
-    known = known | (u >= 0.75 * share) & (u < 0.9 * share) & filled & each[..., :1]  # some whole elements
-    known = known | (u >= 0.9 * share) & (u < share) & torch.where(filled, each, coin < 0.5)  # any mix
-    known = torch.where(page, (u < share) & ((coin * 10).frac() < 0.75), known)  # the page: usually, and in every slot
-    return rows.where(known, math.nan)
+    tasks = [  # how much of the share each task takes, counted up; and what it keeps
+        (0.45, labels | sizes),
+        (0.75, labels),  # every label, and so the number of elements
+        (0.9, filled & each[..., :1]),  # some whole elements
+        (1.0, torch.where(filled, each, coin < 0.5)),  # any mix of entries, and perhaps which slots are empty
+    ]
+    known = torch.zeros_like(each)
+    for end, kept in reversed(tasks):
+        known = torch.where(u < end * share, kept, known)
+    with_page = (u < share) & ((coin * 10).frac() < 0.75)  # the coin's later digits are another coin
+    return rows.where(torch.where(page, with_page, known), math.nan)
 
 
 def keep(layouts: Sequence[Layout], what: str) -> list[Layout]:
@@ -710,7 +724,7 @@ def conditions(
         if len(a.shapes) != len(a):
             raise Error(f"request {i + 1} has {len(a.shapes)} boxes but {len(a)} labels")
         if math.isnan(a.width + a.height) and not np.isnan(a.shapes).all():  # pixels need a page: take the usual one
-            width, height = np.where(np.isnan([a.width, a.height]), schema.pages[1], [a.width, a.height])
+            width, height = page_of(a, schema)
             asked[i] = replace(a, width=width, height=height)
     rows = orient(to_rows(asked, schema, closed=not complete and not isinstance(requests, int)))
     pages = np.array([(a.width, a.height) for a in asked])
@@ -719,42 +733,84 @@ def conditions(
     return asked, rows
 
 
-def decimals(page: np.ndarray) -> int:
-    """How many decimals to write: six digits of the page's longer side, whatever its unit."""
-    return 5 - int(math.log10(page.max()))
+def rounded(lengths: np.ndarray, page: np.ndarray) -> np.ndarray:
+    """To six digits of the page's longer side, whatever its unit."""
+    scale = 10.0 ** (5 - np.trunc(np.log10(page.max(-1, keepdims=True))))
+    return (lengths * scale).round() / scale
 
 
 def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> list[Layout]:
     """Back to pixels. A request's elements lead its rows; whatever it gave comes back exactly, in its order."""
-    array = rows.cpu().double().numpy()
+    array, requests = rows.cpu().double().numpy(), requests or [Layout([])] * len(rows)
     pages = (array[..., 4:6].mean(1) * max(schema.pages[2])).clip(schema.pages[0], schema.pages[2])
     pages = pages.round() if min(schema.pages[0]) >= 50 else pages
-    layouts = []
-    for i, (row, page) in enumerate(zip(array, pages, strict=True)):
-        ask = requests[i] if requests else Layout([])
-        page = np.where(np.isnan([ask.width, ask.height]), page, [ask.width, ask.height])
-        row = row[(row[:, 6] > 0) | (np.arange(len(row)) < len(ask))]
-        given = np.vstack([ask.shapes, np.full((len(row) - len(ask), 4), np.nan)])
-        start, size, digits = row[:, :2] * page, row[:, 2:4] * page, decimals(page)
-        if schema.lines:
-            shapes = np.hstack([start.clip(0, page), (start + size).clip(0, page)])
-        else:  # a box stays on its page: one of a given size moves, any other is trimmed
-            start = np.fmin(start, page - np.fmax(given[:, 2:], page / 500)).clip(0).round(digits)
-            start = np.where(np.isnan(given[:, :2]), start, given[:, :2])
-            shapes = np.hstack([start, np.minimum(size, page - start).clip(page / 500)])
-        shapes = np.where(np.isnan(given), shapes.round(digits), given)
-        labels = [name or schema.labels[int(c) - 1] for name, c in itertools.zip_longest(ask.labels, row[:, 6])]
-        kind: Any = {"lines" if schema.lines else "boxes": shapes}
-        whole, (width, height) = (~np.isnan(given).any(1)).tolist(), page.tolist()
-        layouts.append(Layout(labels, width=width, height=height, id=ask.id or str(i + 1), given=whole, **kind))
+    asked = np.array([(a.width, a.height) for a in requests], float)
+    page = np.where(np.isnan(asked), pages, asked)[:, None]  # (B, 1, 2)
+    listed = np.arange(array.shape[1]) < np.array([len(a) for a in requests])[:, None]  # (B, N)
+    given = np.full((*listed.shape, 4), np.nan)
+    given[listed] = np.concatenate([a.shapes for a in requests])
+    start, size = array[..., :2] * page, array[..., 2:4] * page
+    if schema.lines:
+        shapes = np.dstack([start.clip(0, page), (start + size).clip(0, page)])
+    else:  # a box stays on its page: one of a given size moves, any other is trimmed
+        start = rounded(np.fmin(start, page - np.fmax(given[..., 2:], page / 500)).clip(0), page)
+        start = np.where(np.isnan(given[..., :2]), start, given[..., :2])
+        shapes = np.dstack([start, np.minimum(size, page - start).clip(page / 500)])
+    shapes = np.where(np.isnan(given), rounded(shapes, page), given)
+    kept, whole = (array[..., 6] > 0) | listed, ~np.isnan(given).any(-1)
+    faulty = np.any(list(faults(array[..., :4].reshape(-1, 4), schema.lines).values()), 0).reshape(kept.shape)
+    mended, layouts = (faulty & kept & ~whole).sum(1).tolist(), []
+    for i, (ask, slots, (width, height)) in enumerate(zip(requests, kept, page[:, 0].tolist(), strict=True)):
+        classes = array[i, slots, 6].tolist()
+        labels = [name or schema.labels[int(c) - 1] for name, c in itertools.zip_longest(ask.labels, classes)]
+        rest: Any = {"lines" if schema.lines else "boxes": shapes[i, slots], "given": whole[i, slots].tolist()}
+        layouts.append(Layout(labels, width=width, height=height, id=ask.id or str(i + 1), mended=mended[i], **rest))
     return layouts
+
+
+def vocabulary(schema: Schema) -> tuple[list[str], int]:
+    """The words of scene graphs, and the index of the first that is a predicate."""
+    return ["[PAD]", "[MASK]", *schema.labels, *(schema.predicates or RELATIONS)], 2 + len(schema.labels)
+
+
+def graph_arrays(layouts: Sequence[Layout], schema: Schema, sentences: int, with_boxes: bool) -> list[np.ndarray]:
+    """Scene graphs, padded with zeros: (B, N) words; (B, T, 3) subject, word, object; (B, N, 4) centres and sizes."""
+    words, first = vocabulary(schema)
+
+    def numbers(names: list[str], start: int, known: list[str], what: str) -> list[int]:
+        table = {name: 1 if fold(name) == "[mask]" else start + find(name, known, what) for name in sorted(set(names))}
+        return [table[name] for name in names]
+
+    for a in layouts:
+        if not 0 < len(a) <= schema.slots or len(a.relations) > sentences:
+            raise Error(
+                f"graph {a.id or 1} has {len(a)} objects and {len(a.relations)} relations; this model takes "
+                f"1 to {schema.slots} objects and up to {sentences} relations"
+            )
+    counts = np.array([(len(a), len(a.relations)) for a in layouts]).T
+    stated = [triple for a in layouts for triple in a.relations]
+    has_object, has_triple = (np.arange(max(1, n.max())) < n[:, None] for n in counts)
+    labels, triples = np.zeros(has_object.shape, np.int64), np.zeros((*has_triple.shape, 3), np.int64)
+    labels[has_object] = numbers([name for a in layouts for name in a.labels], 2, words[2:first], "object")
+    predicates = numbers([p for _, p, _ in stated], first, words[first:], "relation")
+    triples[has_triple] = np.array([(s, p, o) for (s, _, o), p in zip(stated, predicates, strict=True)]).reshape(-1, 3)
+    boxes = np.zeros((*has_object.shape, 4), np.float32)
+    if with_boxes:
+        boxes[has_object] = flatten(layouts)[0]
+        boxes[..., :2] += boxes[..., 2:] / 2
+    return [labels, triples, boxes]
+
+
+def page_of(a: Layout, schema: Schema) -> np.ndarray:
+    """A request's width and height; where it gives none, those of the usual page."""
+    return np.where(np.isnan([a.width, a.height]), schema.pages[1], [a.width, a.height])
 
 
 def place(graph: Layout, xywh: np.ndarray, schema: Schema, number: int) -> Layout:
     """Give a scene graph these boxes, which are in fractions of its own page or, if it has none, of the usual one."""
-    page = np.array(schema.pages[1] if math.isnan(graph.width + graph.height) else [graph.width, graph.height])
-    start = (xywh[: len(graph), :2].clip(0) * page).round(digits := decimals(page))
-    boxes = np.hstack([start, np.minimum(xywh[: len(graph), 2:] * page, page - start).round(digits)])
+    page = page_of(graph, schema)
+    start = rounded(xywh[: len(graph), :2].clip(0) * page, page)
+    boxes = np.hstack([start, rounded(np.minimum(xywh[: len(graph), 2:] * page, page - start), page)])
     return Layout(graph.labels, boxes, page[0].item(), page[1].item(), graph.id or str(number), graph.relations)
 
 
@@ -897,7 +953,7 @@ def write_samples(out: Path, samples: list[Layout], schema: Schema, pictures: bo
 # ---- 7. Runs: the command line, checkpoints and progress, which are the same for every model -------------------------
 
 FORMAT = 1  # of checkpoints
-CPU_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+CPU_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities()["avx512_bf16"]
 
 
 def setting(default: Any, help: str, *allowed: Any) -> Any:
@@ -987,6 +1043,24 @@ def sample_command(name: str, args: argparse.Namespace, schema: Schema, generate
     write_samples(out, samples, schema, args.pictures, captions=captions)
 
 
+def graph_command(args: argparse.Namespace, schema: Schema, fill_in: Any, generate: Any) -> list[Layout]:
+    """`sample` for scene graphs: read them, `fill_in` any [MASK], call `generate`, write and draw the results."""
+    if (args.graph is None) == (args.given is None) or (args.given and args.n):
+        raise Error('give either --graph "person left of dog" (with -n, if you like) or --given FILE')
+    out = out_folder(args.out, "ltnet-sample", args.given)
+    print(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {schema.name}")
+    if args.given:
+        graphs = read(args.given, geometry=False)
+    else:
+        graph, notes = fill_in(parse_graph(args.graph, schema))
+        print(*notes, sep="\n", end="\n" * bool(notes))
+        graphs = [graph] * (args.n or 4)
+    samples = generate(graphs, args.seed, **args.sampling)
+    texts, columns = ([describe(a) for a in samples[:12]], 1) if args.given else ([describe(graph)], 4)
+    write_samples(out, samples, schema, args.pictures, columns=columns, beside=texts, named=True)
+    return samples
+
+
 def run_command(command: Callable[[], None]) -> None:
     """Run a command so that what the user can mend ends as one line and an exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # print any label on any console, and at once even into a pipe
@@ -1061,6 +1135,8 @@ class Run:
     Under torchrun every process has one, and only the first prints and writes.
     """
 
+    TAKEN = "{} already holds a run: continue it with --resume, or choose another --out"
+
     def __init__(
         self, model: str, config: Any, paper: dict[str, Any], args: Any, dataset: str, usual: Any = ()
     ) -> None:
@@ -1081,12 +1157,15 @@ class Run:
             asked, self.source = self.saved["config"], args.dataset or self.saved["training"]["source"]
         self.cfg = config(**dict(usual) | asked)
         out_folder(self.out, model, self.source)
+        if args.out and not self.saved and "RANK" not in os.environ and (self.out / "model.pt").exists():
+            raise Error(self.TAKEN.format(self.out))  # `claim` decides, but large data need not be read first
         self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         if self.world > 1:
             dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
         self.step, self.seconds, self.history = 0, 0.0, list[list[float]]()  # history: step, loss, held-out loss
         self.losses: list[Tensor] = []  # since the last report; they stay on the device, so no step waits for it
         self.rng, self.agreed = torch.Generator(self.device), torch.zeros(2, dtype=torch.float64)
+        self.recording, self.records = self.device.type == "cuda" and self.world == 1, dict[Any, Any]()
         torch.manual_seed(self.cfg.seed)
 
     def say(self, text: str) -> None:
@@ -1121,9 +1200,7 @@ class Run:
             (self.out / "model.pt").touch(exist_ok=False)
         except FileExistsError:
             if self.out == (free := self.folder()):
-                raise Error(
-                    f"{self.out} already holds a run: continue it with --resume, or choose another --out"
-                ) from None
+                raise Error(self.TAKEN.format(self.out)) from None
             self.out = free
             return self.claim()
         try:
@@ -1173,6 +1250,31 @@ class Run:
                 signal.signal(number, handler)
             if self.world > 1:
                 dist.destroy_process_group()
+
+    def replay(self, gradients: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Call `gradients(*args)`. On one GPU, record its kernels as a CUDA graph, and from then on replay that.
+
+        A step is a thousand tiny kernels, and Python takes longer to launch each than the GPU takes to run it.
+        """
+        if not self.recording:
+            return gradients(*args)
+        weights = list(self.parts["network"].parameters())
+        if args not in self.records:
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                gradients(*args)  # a rehearsal: libraries set themselves up on first use, which cannot be recorded
+            graph.register_generator_state(self.rng)  # so that each replay draws fresh random numbers
+            pool = next((other.pool() for other, _, _ in self.records.values()), None)  # graphs share their memory
+            with torch.cuda.graph(graph, pool):
+                loss = gradients(*args)
+            self.records[args] = graph, loss, [p.grad for p in weights]
+            self.rng.manual_seed(self.rng.initial_seed())  # take back the rehearsal's draws
+        graph, loss, grads = self.records[args]
+        graph.replay()  # it writes its results to the same tensors every time
+        for p, grad in zip(weights, grads, strict=True):
+            p.grad = grad
+        return loss.clone()
 
     def report(self, held_out: Callable[[], float], preview: Callable[[], list[Layout]]) -> None:
         loss, self.losses = torch.stack(self.losses).mean().item(), []

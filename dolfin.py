@@ -12,6 +12,7 @@ predicted noise away a little at a time: what remains is a page that nobody has 
 
 Sections: 1 settings, 2 tokens, 3 noising, 4 network, 5 loss, 6 sampling, 7 training, 8 command line.
 Shapes: B layouts, N slots in each, D the network's width, T noise levels. "Departure" marks what the paper does not do.
+The core is `Schedule.add_noise`, `diffusion_loss` and `denoise`. On a first read, skip `hints` and `Muon`.
 """
 
 import copy
@@ -93,16 +94,19 @@ PAPER: dict[str, Any] = (  # Sections 2.1, 3.2 and 5.1.2. Only its batch of 10,0
 # Every layout has N tokens. Spare ones belong to the class "empty", so the model also decides how many elements there
 # are. Diffusion treats all 16 entries alike, as real numbers: that is the paper's idea.
 
+BOX, SIZE, PAGE, CLASS = slice(0, 4), slice(2, 4), slice(4, 8), slice(8, 16)  # the parts of a flat token
+
 
 def class_codes(classes: int) -> Tensor:
     """(1 + classes, 8) signs, "empty" first: one-hot where that fits in eight, and otherwise binary."""
     number = torch.arange(1 + classes)[:, None]
-    return 2.0 * (number == torch.arange(8) if classes < 8 else number >> torch.arange(8) & 1) - 1
+    bits = (number == torch.arange(8)) if classes < 8 else (number >> torch.arange(8)) & 1
+    return 2.0 * bits - 1
 
 
 def encode(rows: Tensor, model: "Dolfin") -> Tensor:
     """(B, N, 7) rows (see data.to_rows) -> (B, N, 16) tokens. What is unknown, NaN, stays NaN."""
-    x, y, w, h, page_w, page_h, label = rows.unbind(-1)
+    x, y, w, h, page_w, page_h, label = rows.unbind(-1)  # (B, N) each: lengths from 0 to 1, and label 0 is "empty"
     y = 1 - y - h if model.cfg.origin == "bottom" and not model.schema.lines else y
     box = torch.stack([x, y, x + w, y + h] if model.schema.lines else [x, y, h, w], -1)
     box = torch.where(label[..., None] == 0, model.nowhere, box)
@@ -114,17 +118,21 @@ def encode(rows: Tensor, model: "Dolfin") -> Tensor:
 
 def boxes_of(tokens: Tensor, model: "Dolfin") -> tuple[Tensor, ...]:
     """x, y, w, h, each (B, N), in fractions of the page from its top left."""
-    x, y, h, w = ((tokens[..., :4] / model.cfg.box_scale + 1) / 2).unbind(-1)
+    box = (tokens[..., BOX] / model.cfg.box_scale + 1) / 2
     if model.schema.lines:
-        return x, y, h - x, w - y
+        x0, y0, x1, y1 = box.unbind(-1)
+        return x0, y0, x1 - x0, y1 - y0
+    x, y, h, w = box.unbind(-1)
     return x, 1 - y - h if model.cfg.origin == "bottom" else y, w, h
 
 
-def decode(tokens: Tensor, model: "Dolfin", filled: Tensor) -> Tensor:
+def decode(tokens: Tensor, model: "Dolfin", filled: Tensor | None = None) -> Tensor:
     """Tokens -> rows. Each takes the class whose code is nearest; a slot that is `filled`, (B, N), cannot be empty."""
-    likeness = tokens[..., 8:] @ model.codes.T  # (B, N, 1 + classes)
-    likeness[..., 0].masked_fill_(filled, -math.inf)
-    page_h, page_w = ((tokens[..., 4:6] + tokens[..., 6:8]) / 4 + 0.5).unbind(-1)
+    likeness = tokens[..., CLASS] @ model.codes.T  # (B, N, 1 + classes)
+    if filled is not None:
+        likeness[..., 0].masked_fill_(filled, -math.inf)
+    page = tokens[..., PAGE].unflatten(-1, (2, 2)).mean(-2)  # it is written twice: take the mean
+    page_h, page_w = (page / 2 + 0.5).unbind(-1)
     return torch.stack([*boxes_of(tokens, model), page_w, page_h, likeness.argmax(-1).float()], -1)
 
 
@@ -135,6 +143,7 @@ class Schedule(nn.Module):
     """The forward process. At level t, a token is a_t parts data and s_t parts noise, with a_t^2 + s_t^2 = 1.
 
     Level 0 is the clean layout and level T is all noise. The papers write a_t^2 as alpha_bar_t.
+    So x_t = a x_0 + s noise turns along a quarter circle from data to noise. Its velocity is v = a noise - s x_0.
     """
 
     a: Tensor  # (T + 1, 1, 1), so that a[t] broadcasts over a batch of layouts
@@ -145,7 +154,9 @@ class Schedule(nn.Module):
         if kind == "linear":  # DDPM's betas were chosen for 1,000 levels: scale them, or level T is not all noise
             alpha_bar = (1 - torch.linspace(1e-4, 0.02, T, dtype=torch.float64) * 1000 / T).cumprod(0)
             log_snr = alpha_bar.logit()  # ln(a^2 / s^2), the signal-to-noise ratio
-        else:  # Departure: the cosine schedule is -2 ln tan; we raise it, to spend more time on noise of a few pixels
+        else:
+            # Departure: the cosine schedule turns at a steady pace, so log_snr = -2 ln tan(angle). Ours is higher and
+            # a little steeper, 2.5 - 2.2 ln tan(angle), to spend more time on noise of a few pixels.
             log_snr = 2.5 - 2.2 * ((torch.arange(T, dtype=torch.float64) + 0.5) / T * math.pi / 2).tan().log()
         log_snr = F.pad(log_snr, (1, 0), value=math.inf)[:, None, None]
         self.register_buffer("a", log_snr.sigmoid().sqrt().float(), persistent=False)
@@ -167,6 +178,8 @@ class Schedule(nn.Module):
         """r = SNR_t / SNR_u: the share of a cleaner level u's signal-to-noise ratio that is left at level t."""
         return (self.a[t] * self.s[u] / (self.a[u] * self.s[t])) ** 2
 
+    # The last two serve only the paper's own sampler, DDPM, and the KL term that trains it.
+
     def posterior(self, x0: Tensor, x_t: Tensor, t: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """If we knew x_0, going back from level t to u < t would be a Gaussian, q(x_u | x_t, x_0): (mean, variance).
 
@@ -186,35 +199,6 @@ class Schedule(nn.Module):
 
 
 # ---- 4. The network --------------------------------------------------------------------------------------------------
-
-
-def hints(x_t: Tensor, s: Tensor, model: "Dolfin") -> Tensor:
-    """(B, N, 16) facts about each element's neighbours, measured in units of the noise s.
-
-    Departure. Two edges that differ by about the noise are probably one line, and boxes that overlap by more are
-    probably misplaced. A Transformer needs long to learn such tiny differences of large numbers, so we take them for
-    it. They are only inputs: what to make of them (nothing, for photographs) is learned.
-    """
-    x, y, w, h = boxes_of(x_t, model)
-    edges = torch.stack([x, y, x + w, y + h], 1) * (model.cfg.box_scale / s)  # (B, 4, N) left, top, right, bottom
-    if model.schema.lines:  # an end of a segment may meet either end of another, in x and y at once
-        ends = torch.cat(edges.chunk(2, 1), 2)  # (B, 2, 2N)
-        near = torch.cdist(ends.mT, ends.mT, compute_mode="donot_use_mm_for_euclid_dist").square_()  # (B, 2N, 2N)
-        near = near.clamp_(max=200).mul_(-1 / 4).exp_()
-        crowd = near.sum(1, keepdim=True)
-        facts = torch.cat([ends @ near / crowd - ends, crowd.log()], 1)  # (B, 3, 2N)
-        return F.pad(torch.cat(facts.chunk(2, 2), 1).mT, (0, 10))
-    guides = torch.cat([edges, (edges[:, :2] + edges[:, 2:]) / 2], 1)  # and the two centre lines
-    gap = guides[:, :, None] - guides[..., None]  # (B, 6, N, N) from a guide of box i to the same guide of box j
-    near = (gap.square().clamp(max=200) / -6).exp()  # 1 if they line up, 0 if far apart (clamped: denormals are slow)
-    crowd = near.sum(-1)  # (B, 6, N) how many guides share this line...
-    pull = (near * gap).sum(-1) / crowd  # ...and the way to their mean
-    depth = edges[:, 2:, None] - edges[:, :2, :, None]  # (B, 2, N, N) how far j reaches past i's left, and top
-    depth = torch.cat([depth, depth.mT], 1)  # ...and past its right, and bottom. They overlap if all four are positive
-    least = depth.amin(1, keepdim=True)  # the shortest way out
-    others = 1 - torch.eye(x.shape[1], device=x.device)
-    push = (F.softplus(least.clamp(min=-20)) * others * (depth == least)).sum(-1)  # (B, 4, N) pressure on each side
-    return torch.cat([pull, crowd.log(), push.log1p()], 1).mT
 
 
 def modulate(h: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -248,14 +232,16 @@ class Block(nn.Module):
         self.adapt = zeros(D, 6 * D)  # the noise level -> a shift, a scale and a gate for each half of the block
 
     def forward(self, h: Tensor, level: Tensor) -> Tensor:
+        """h += gate * attention(h), then h += gate * MLP(h). (`addcmul` is that sum and product in one pass.)"""
         shift1, scale1, gate1, shift2, scale2, gate2 = self.adapt(level).float().chunk(6, -1)  # (B, 1, D) each
-        q, k, v = self.qkv(modulate(h, shift1, scale1)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        qkv = self.qkv(modulate(h, shift1, scale1))  # (B, N, 3D)
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # (B, heads, N, D / heads) each
         h = torch.addcmul(h, gate1, self.mix(attend(q, k, v).transpose(1, 2).flatten(2)))  # (B, N, D)
         return torch.addcmul(h, gate2, self.down(F.gelu(self.up(modulate(h, shift2, scale2)))))
 
 
 class Dolfin(nn.Module):
-    """The denoiser (Figure 2): noisy tokens and their level in, a guess at the noise out."""
+    """The denoiser (Figure 2): noisy tokens and their level in, a guess at the noise (or at v) out."""
 
     codes: Tensor
     nowhere: Tensor
@@ -275,9 +261,11 @@ class Dolfin(nn.Module):
 
     def forward(self, x_t: Tensor, t: Tensor, known: Tensor) -> Tensor:
         """(B, N, 16) tokens, (B,) or (1,) levels, (B, N, 16) flags -> (B, N, 16), and 16 more for the variance."""
+        # One number is a poor input, so t goes in as sines of many speeds: the fast ones tell near levels apart.
         angles = t[:, None, None] / self.cfg.timesteps * 10 ** torch.linspace(-0.5, 1.7, 32, device=t.device)
         level = self.time(torch.cat([angles.sin(), angles.cos()], -1))  # (B, 1, D) the only global condition
-        inputs = [x_t[..., :4] / self.cfg.box_scale**0.5, x_t[..., 4:], known.float()]
+        boxes = x_t[..., BOX] / self.cfg.box_scale**0.5  # stretched boxes would drown the rest: undo half of it
+        inputs = [boxes, x_t[..., 4:], known.float()]
         if self.cfg.hints:  # known entries are clean: fade them as the others have faded, to compare like with like
             inputs.append(hints(torch.where(known, self.schedule.a[t] * x_t, x_t), self.schedule.s[t], self))
         h = self.embed(torch.cat(inputs, -1)) + self.position  # (B, N, D)
@@ -289,9 +277,49 @@ class Dolfin(nn.Module):
 
 
 def clean_estimate(model: Dolfin, x_t: Tensor, t: Tensor, output: Tensor) -> Tensor:
-    """The x_0 that the network's output implies, by solving x_t = a x_0 + s noise."""
+    """The x_0 that the network's output implies, given x_t = a x_0 + s noise.
+
+    From the noise:  x_0 = (x_t - s noise) / a.      From v = a noise - s x_0:  a x_t - s v = (a^2 + s^2) x_0 = x_0.
+    """
     a, s = model.schedule.a[t], model.schedule.s[t]
     return a * x_t - s * output[..., :16] if model.cfg.predict == "v" else (x_t - s * output[..., :16]) / a
+
+
+def hints(x_t: Tensor, s: Tensor, model: Dolfin) -> Tensor:
+    """(B, N, 16) facts about each element's neighbours, measured against the noise s.
+
+    Departure. Two edges that differ by about the noise are probably one line, and boxes that overlap by more are
+    probably misplaced. A Transformer needs long to learn such tiny differences of large numbers, so we take them for
+    it. They are only inputs: what to make of them (nothing, for photographs) is learned.
+    """
+    x, y, w, h = boxes_of(x_t, model)
+    # (B, 4, N) left, top, right and bottom, scaled so that at every level the noise moves an edge by about 1/2.
+    edges = torch.stack([x, y, x + w, y + h], 1) * (model.cfg.box_scale / s)
+    if model.schema.lines:
+        return segment_hints(edges)
+    # Lining up. Left edges at 10, 11 and 50: the first has a crowd of nearly 2, and is pulled about half way to 11.
+    guides = torch.cat([edges, (edges[:, :2] + edges[:, 2:]) / 2], 1)  # (B, 6, N) the edges and two centre lines
+    gap = guides[:, :, None] - guides[..., None]  # (B, 6, N, N) from a guide of box i to the same guide of box j
+    near = (gap.square().clamp(max=200) / -6).exp()  # 1 if they line up, 0 if far apart (clamped: denormals are slow)
+    crowd = near.sum(-1)  # (B, 6, N) how many guides share this line...
+    pull = (near * gap).sum(-1) / crowd  # ...and the way to their mean
+    # Keeping apart. Each box that overlaps box i pushes on the side by which i would get clear soonest.
+    depth = edges[:, 2:, None] - edges[:, :2, :, None]  # (B, 2, N, N) how far j reaches past i's left, and top
+    depth = torch.cat([depth, depth.mT], 1)  # ...and past its right, and bottom. They overlap if all four are positive
+    least = depth.amin(1, keepdim=True)  # the shortest way out
+    others = 1 - torch.eye(x.shape[1], device=x.device)
+    push = (F.softplus(least.clamp(min=-20)) * others * (depth == least)).sum(-1)  # (B, 4, N) pressure on each side
+    return torch.cat([pull, crowd.log(), push.log1p()], 1).mT
+
+
+def segment_hints(edges: Tensor) -> Tensor:
+    """The same crowd and pull for segments, whose ends meet in x and y at once, and either end with either."""
+    ends = torch.cat(edges.chunk(2, 1), 2)  # (B, 2, 2N)
+    near = torch.cdist(ends.mT, ends.mT, compute_mode="donot_use_mm_for_euclid_dist").square_()  # (B, 2N, 2N)
+    near = near.clamp_(max=200).mul_(-1 / 4).exp_()
+    crowd = near.sum(1, keepdim=True)
+    facts = torch.cat([ends @ near / crowd - ends, crowd.log()], 1)  # (B, 3, 2N)
+    return F.pad(torch.cat(facts.chunk(2, 2), 1).mT, (0, 10))  # (B, N, 6), padded to 16
 
 
 # ---- 5. The loss -----------------------------------------------------------------------------------------------------
@@ -319,14 +347,16 @@ def diffusion_loss(model: Dolfin, network: Any, x0: Tensor, known: Tensor, rng: 
     target = schedule.a[t] * noise - schedule.s[t] * x0 if cfg.predict == "v" else noise
     loss = (output[..., :16] - target) ** 2  # Equation 3
     if cfg.focus:  # Departure: at low noise, a class sign or an empty slot is settled, and its exact noise is no use
-        filled = (x0[..., 8:] != model.codes[0]).any(-1, keepdim=True)
+        filled = (x0[..., CLASS] != model.codes[0]).any(-1, keepdim=True)
         loss = torch.where(filled & (torch.arange(16, device=x0.device) < 4), loss, schedule.s[t] ** 2 * loss)
 
-    if cfg.learn_variance:  # Equation 4: our step back should match the one that knows x_0
-        u = (t - 1).clamp(min=1)  # the step from level 1 to 0 adds no noise, so it has no variance to learn
+    if cfg.learn_variance:
+        # Equation 4: our step back should match the one that knows x_0. Departure, as in DiT: the mean is detached,
+        # so this trains the variance only. The step from level 1 to 0 adds no noise, and is left out.
+        u = (t - 1).clamp(min=1)
         true = schedule.posterior(x0, x_t, u + 1, u)
-        mean, _ = schedule.posterior(clean_estimate(model, x_t, t, output).detach(), x_t, u + 1, u)  # as in DiT,
-        kl = gaussian_kl(*true, mean, schedule.variance(output[..., 16:], u + 1, u))  # this trains the variance only
+        mean, _ = schedule.posterior(clean_estimate(model, x_t, t, output).detach(), x_t, u + 1, u)
+        kl = gaussian_kl(*true, mean, schedule.variance(output[..., 16:], u + 1, u))
         loss = loss + kl * (t > 1)[:, None, None]
     return (loss * ~known).mean()
 
@@ -344,39 +374,47 @@ def make_batch(rows: Tensor, model: Dolfin, rng: torch.Generator, warp: float = 
 # ---- 6. Sampling -----------------------------------------------------------------------------------------------------
 
 
+def ddim_step(schedule: Schedule, x0: Tensor, x_t: Tensor, t: Tensor, u: Tensor, eta: float, z: Tensor) -> Tensor:
+    """Noise the estimate x_0 to level u: partly with the noise that it implies, and partly with fresh noise z.
+
+        x_u = a_u x_0 + s_u (sqrt(1 - fresh) noise + sqrt(fresh) z),      fresh = eta^2 (1 - r)
+
+    This is Equation 12 of DDIM (Song et al. 2020). At eta = 0 nothing is random; at 1, it is a DDPM step.
+    """
+    noise = (x_t - schedule.a[t] * x0) / schedule.s[t]
+    fresh = eta**2 * (1 - schedule.kept(t, u))
+    return schedule.add_noise(x0, u, (1 - fresh).sqrt() * noise + fresh.sqrt() * z)
+
+
 @torch.no_grad()
 def denoise(model: Dolfin, given: Tensor, cfg: Config, rng: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-    """Walk from pure noise to clean tokens. `given` is (B, N, 16), NaN where the model chooses.
+    """Walk from pure noise to clean tokens: estimate x_0, noise that to a slightly lower level, and ask again.
 
-    Yields, after each step, the tokens and the estimate of x_0 that the step headed for.
+    `given` is (B, N, 16), NaN where the model chooses. Yields, after each step, the tokens and the estimate.
     """
     schedule, known = model.schedule, ~given.isnan()
     randn = partial(torch.randn, given.shape, generator=rng, device=given.device)
     limit = torch.tensor([cfg.box_scale] * 4 + [1.0] * 12, device=given.device)
-    levels = schedule.levels(cfg.sample_steps)
-    # Given every label, the kind of page is settled, and looking ahead (below) would only scatter the boxes.
-    lookahead = cfg.lookahead * ~known[..., 8:].all((1, 2), keepdim=True)  # (B, 1, 1)
-    # Departure: given every size too, only a puzzle is left. Less noise solves it better, with a little less variety.
-    shake = torch.where(known[..., 2:4].all((1, 2), keepdim=True), cfg.sized_noise, 1.0)
-    x, before = torch.where(known, given, randn()), None
-    for i, (t, u) in enumerate(pairwise(levels[:, None])):  # from level t to the cleaner level u
+    labelled, sized = (known[..., part].all((1, 2), keepdim=True) for part in (CLASS, SIZE))  # (B, 1, 1) each
+    x, previous = torch.where(known, given, randn()), None
+    for i, (t, u) in enumerate(pairwise(schedule.levels(cfg.sample_steps)[:, None])):  # from level t to a cleaner u
         output = model(x, t, known)
-        x0 = estimate = clean_estimate(model, x, t, output).clamp(-limit, limit)  # Departure: no token lies outside
+        estimate = clean_estimate(model, x, t, output).clamp(-limit, limit)  # Departure: no token lies outside
         if i == cfg.sample_steps - 1:  # level 0 is the estimate itself
-            x = x0
+            x = estimate
         elif cfg.sampler == "ddpm":  # draw from the posterior, as if the estimate were x_0 (Section 3.2.2)
-            mean, variance = schedule.posterior(x0, x, t, u)
+            mean, variance = schedule.posterior(estimate, x, t, u)
             variance = schedule.variance(output[..., 16:], t, u) if cfg.learn_variance else variance
             x = mean + variance.sqrt() * randn()
         else:
             # Departure: the estimate moves during a long step, and standing still blurs rare pages into common ones.
-            # So aim where it is heading, as in DPM-Solver++ (Lu et al. 2022). It costs no extra pass.
-            x0 = x0 if before is None else x0 + lookahead * (x0 - before)
-            # DDIM (Song et al., Equation 12): noise the estimate to level u, partly with the noise that we just
-            # found and partly afresh.  x_u = a_u x_0 + sqrt(s_u^2 - sigma^2) noise + sigma z,   fresh = sigma^2 / s_u^2
-            noise, fresh = (x - schedule.a[t] * x0) / schedule.s[t], cfg.eta**2 * (1 - schedule.kept(t, u))
-            x = schedule.add_noise(x0, u, (1 - fresh).sqrt() * noise + shake * fresh.sqrt() * randn())
-        x, before = torch.where(known, given, x), estimate
+            # So aim where it is heading, as in DPM-Solver++ (Lu et al. 2022). It costs no extra pass. But given
+            # every label, the kind of page is settled, and looking ahead would only scatter the boxes.
+            trend = 0 if previous is None else (estimate - previous) * ~labelled
+            # Departure: given every size too, only a puzzle is left. Less noise solves it better, with less variety.
+            z = randn() * torch.where(sized, cfg.sized_noise, 1.0)
+            x = ddim_step(schedule, estimate + cfg.lookahead * trend, x, t, u, cfg.eta, z)
+        x, previous = torch.where(known, given, x), estimate
         yield x, estimate
 
 
@@ -404,7 +442,7 @@ def trajectory(model: Dolfin, seed: int = 0) -> tuple[list[data.Layout], list[da
     """One sample after each step: (the noisy layouts, the model's guesses at the finished one)."""
     free = torch.full((1, model.schema.slots, 16), math.nan, device=model.codes.device)
     steps = zip(*denoise(model, free, model.cfg, torch.Generator(free.device).manual_seed(seed)), strict=True)
-    noisy, guesses = (data.from_rows(decode(torch.cat(x), model, ~free[..., 0].isnan()), model.schema) for x in steps)
+    noisy, guesses = (data.from_rows(decode(torch.cat(x), model), model.schema) for x in steps)
     return noisy, guesses
 
 
@@ -463,7 +501,7 @@ def train(run: data.Run, dataset: data.Dataset) -> Dolfin:
     weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
     matrices = [p for name, p in model.blocks.named_parameters() if "adapt" not in name and cfg.optimiser == "muon"]
     others = [p for p in weights if all(p is not m for m in matrices)]
-    # The paper gives only AdamW's learning rate. No weight decay and the running average follow DiT.
+    # The paper gives only AdamW's learning rate. As in DiT, it has no weight decay; the betas suit a short run.
     optimisers: dict[str, Any] = {"adamw": torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0, fused=True)}
     optimisers |= {"muon": Muon(matrices)} if matrices else {}
     run.start(dataset, network=model, weights=average, **optimisers)  # on --resume, this restores all of them
@@ -473,25 +511,28 @@ def train(run: data.Run, dataset: data.Dataset) -> Dolfin:
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
     # Under torchrun, each process draws its own batches and the gradients are averaged on the way back.
     network: Any = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False) if run.world > 1 else model
-    # "reduce-overhead" replays CUDA graphs: launching many small kernels is what bounds a small network on a GPU.
-    network = torch.compile(network, mode="reduce-overhead") if run.compile else network
+    network = torch.compile(network) if run.compile else network
+
+    def gradients() -> Tensor:
+        """Draw a batch, and leave the gradient of its loss in each weight's .grad."""
+        pick = torch.randint(size, (cfg.batch,), generator=run.rng, device=device)
+        loss = diffusion_loss(model, network, *make_batch(rows[pick], model, run.rng, warp), run.rng)
+        model.zero_grad()
+        loss.backward()
+        return loss.detach()
 
     def held_out_loss() -> float:
         rng = torch.Generator(device).manual_seed(0)  # the same noise every time, so that the curve is smooth
         return diffusion_loss(average, average, *make_batch(held_out, average, rng), rng).item()
 
     for done in run.steps(held_out_loss, preview=lambda: generate(average, 8)):  # it reports and saves between steps
-        pick = torch.randint(size, (cfg.batch,), generator=run.rng, device=device)
-        loss = diffusion_loss(model, network, *make_batch(rows[pick], model, run.rng, warp), run.rng)
-        model.zero_grad()
-        loss.backward()
+        run.losses.append(run.replay(gradients))  # just gradients(), but on a GPU it is recorded once and replayed
         for optimiser in optimisers.values():
             for group in optimiser.param_groups:  # warm up, hold, then (departure) fall in a straight line to zero
                 group["lr"] = cfg.lr * min(1, (run.step + 1) / 30, (1 - done) / max(cfg.decay, 1e-9))
             optimiser.step()
-        with torch.no_grad():  # the average looks back over about the last twentieth of the run so far
+        with torch.no_grad():  # Departure: average the weights, over about the last twentieth of the run so far
             torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (run.step + 1)))
-        run.losses.append(loss.detach())
     return average
 
 

@@ -14,6 +14,7 @@ dolfin.py first. This file is complete without it, and differs in the attention,
 
 Sections: 1 settings, 2 tokens, 3 noising, 4 network, 5 loss, 6 sampling, 7 training, 8 command line.
 Shapes: B layouts, N slots in each, D the network's width, T noise levels. "Departure" marks what the paper does not do.
+The core is `Schedule.add_noise`, `diffusion_loss` and `denoise`. On a first read, skip `hints` and `Muon`.
 """
 
 import copy
@@ -98,16 +99,19 @@ PAPER: dict[str, Any] = (  # Sections 2.1, 3.3 and 5.1.2. Only its batch of 6,00
 # Every layout has N tokens. Spare ones belong to the class "empty", so the model also decides how many elements there
 # are. Diffusion treats all 16 entries alike, as real numbers: that is the paper's idea.
 
+BOX, SIZE, PAGE, CLASS = slice(0, 4), slice(2, 4), slice(4, 8), slice(8, 16)  # the parts of a flat token
+
 
 def class_codes(classes: int) -> Tensor:
     """(1 + classes, 8) signs, "empty" first: one-hot where that fits in eight, and otherwise binary."""
     number = torch.arange(1 + classes)[:, None]
-    return 2.0 * (number == torch.arange(8) if classes < 8 else number >> torch.arange(8) & 1) - 1
+    bits = (number == torch.arange(8)) if classes < 8 else (number >> torch.arange(8)) & 1
+    return 2.0 * bits - 1
 
 
 def encode(rows: Tensor, model: "DolfinAR") -> Tensor:
     """(B, N, 7) rows (see data.to_rows) -> (B, N, 16) tokens. What is unknown, NaN, stays NaN."""
-    x, y, w, h, page_w, page_h, label = rows.unbind(-1)
+    x, y, w, h, page_w, page_h, label = rows.unbind(-1)  # (B, N) each: lengths from 0 to 1, and label 0 is "empty"
     y = 1 - y - h if model.cfg.origin == "bottom" and not model.schema.lines else y
     box = torch.stack([x, y, x + w, y + h] if model.schema.lines else [x, y, h, w], -1)
     box = torch.where(label[..., None] == 0, model.nowhere, box)
@@ -119,17 +123,21 @@ def encode(rows: Tensor, model: "DolfinAR") -> Tensor:
 
 def boxes_of(tokens: Tensor, model: "DolfinAR") -> tuple[Tensor, ...]:
     """x, y, w, h, each (B, N), in fractions of the page from its top left."""
-    x, y, h, w = ((tokens[..., :4] / model.cfg.box_scale + 1) / 2).unbind(-1)
+    box = (tokens[..., BOX] / model.cfg.box_scale + 1) / 2
     if model.schema.lines:
-        return x, y, h - x, w - y
+        x0, y0, x1, y1 = box.unbind(-1)
+        return x0, y0, x1 - x0, y1 - y0
+    x, y, h, w = box.unbind(-1)
     return x, 1 - y - h if model.cfg.origin == "bottom" else y, w, h
 
 
-def decode(tokens: Tensor, model: "DolfinAR", filled: Tensor) -> Tensor:
+def decode(tokens: Tensor, model: "DolfinAR", filled: Tensor | None = None) -> Tensor:
     """Tokens -> rows. Each takes the class whose code is nearest; a slot that is `filled`, (B, N), cannot be empty."""
-    likeness = tokens[..., 8:] @ model.codes.T  # (B, N, 1 + classes)
-    likeness[..., 0].masked_fill_(filled, -math.inf)
-    page_h, page_w = ((tokens[..., 4:6] + tokens[..., 6:8]) / 4 + 0.5).unbind(-1)
+    likeness = tokens[..., CLASS] @ model.codes.T  # (B, N, 1 + classes)
+    if filled is not None:
+        likeness[..., 0].masked_fill_(filled, -math.inf)
+    page = tokens[..., PAGE].unflatten(-1, (2, 2)).mean(-2)  # it is written twice: take the mean
+    page_h, page_w = (page / 2 + 0.5).unbind(-1)
     return torch.stack([*boxes_of(tokens, model), page_w, page_h, likeness.argmax(-1).float()], -1)
 
 
@@ -140,6 +148,7 @@ class Schedule(nn.Module):
     """The forward process. At level t, a token is a_t parts data and s_t parts noise, with a_t^2 + s_t^2 = 1.
 
     Level 0 is the clean layout and level T is all noise. The papers write a_t^2 as alpha_bar_t.
+    So x_t = a x_0 + s noise turns along a quarter circle from data to noise. Its velocity is v = a noise - s x_0.
     """
 
     a: Tensor  # (T + 1, 1, 1), so that a[t] broadcasts over a batch of layouts
@@ -150,7 +159,9 @@ class Schedule(nn.Module):
         if kind == "linear":  # DDPM's betas were chosen for 1,000 levels: scale them, or level T is not all noise
             alpha_bar = (1 - torch.linspace(1e-4, 0.02, T, dtype=torch.float64) * 1000 / T).cumprod(0)
             log_snr = alpha_bar.logit()  # ln(a^2 / s^2), the signal-to-noise ratio
-        else:  # Departure: the cosine schedule is -2 ln tan; we raise it, to spend more time on noise of a few pixels
+        else:
+            # Departure: the cosine schedule turns at a steady pace, so log_snr = -2 ln tan(angle). Ours is higher and
+            # a little steeper, 2.5 - 2.2 ln tan(angle), to spend more time on noise of a few pixels.
             log_snr = 2.5 - 2.2 * ((torch.arange(T, dtype=torch.float64) + 0.5) / T * math.pi / 2).tan().log()
         log_snr = F.pad(log_snr, (1, 0), value=math.inf)[:, None, None]
         self.register_buffer("a", log_snr.sigmoid().sqrt().float(), persistent=False)
@@ -174,35 +185,6 @@ class Schedule(nn.Module):
 
 
 # ---- 4. The network --------------------------------------------------------------------------------------------------
-
-
-def hints(x_t: Tensor, s: Tensor, model: "DolfinAR") -> Tensor:
-    """(B, N, 16) facts about each element's neighbours, measured in units of the noise s.
-
-    Departure. Two edges that differ by about the noise are probably one line, and boxes that overlap by more are
-    probably misplaced. A Transformer needs long to learn such tiny differences of large numbers, so we take them for
-    it. They are only inputs: what to make of them (nothing, for photographs) is learned.
-    """
-    x, y, w, h = boxes_of(x_t, model)
-    edges = torch.stack([x, y, x + w, y + h], 1) * (model.cfg.box_scale / s)  # (B, 4, N) left, top, right, bottom
-    if model.schema.lines:  # an end of a segment may meet either end of another, in x and y at once
-        ends = torch.cat(edges.chunk(2, 1), 2)  # (B, 2, 2N)
-        near = torch.cdist(ends.mT, ends.mT, compute_mode="donot_use_mm_for_euclid_dist").square_()  # (B, 2N, 2N)
-        near = near.clamp_(max=200).mul_(-1 / 4).exp_()
-        crowd = near.sum(1, keepdim=True)
-        facts = torch.cat([ends @ near / crowd - ends, crowd.log()], 1)  # (B, 3, 2N)
-        return F.pad(torch.cat(facts.chunk(2, 2), 1).mT, (0, 10))
-    guides = torch.cat([edges, (edges[:, :2] + edges[:, 2:]) / 2], 1)  # and the two centre lines
-    gap = guides[:, :, None] - guides[..., None]  # (B, 6, N, N) from a guide of box i to the same guide of box j
-    near = (gap.square().clamp(max=200) / -6).exp()  # 1 if they line up, 0 if far apart (clamped: denormals are slow)
-    crowd = near.sum(-1)  # (B, 6, N) how many guides share this line...
-    pull = (near * gap).sum(-1) / crowd  # ...and the way to their mean
-    depth = edges[:, 2:, None] - edges[:, :2, :, None]  # (B, 2, N, N) how far j reaches past i's left, and top
-    depth = torch.cat([depth, depth.mT], 1)  # ...and past its right, and bottom. They overlap if all four are positive
-    least = depth.amin(1, keepdim=True)  # the shortest way out
-    others = 1 - torch.eye(x.shape[1], device=x.device)
-    push = (F.softplus(least.clamp(min=-20)) * others * (depth == least)).sum(-1)  # (B, 4, N) pressure on each side
-    return torch.cat([pull, crowd.log(), push.log1p()], 1).mT
 
 
 def modulate(h: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -239,10 +221,11 @@ class Block(nn.Module):
     def forward(self, h: Tensor, level: Tensor, cache: list[Tensor]) -> Tensor:
         """`cache` holds the keys and values of the tokens that came before h; those of h are added to it.
 
-        The first tokens, the noisy layout, all see each other. Each later one sees only itself and what came before.
+        If it is empty, h is the noisy layout, whose tokens all see each other. Later tokens see only backwards.
         """
         shift1, scale1, gate1, shift2, scale2, gate2 = self.adapt(level).float().chunk(6, -1)  # (B, 1, D) each
-        q, k, v = self.qkv(modulate(h, shift1, scale1)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        qkv = self.qkv(modulate(h, shift1, scale1))  # (B, N, 3D)
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # (B, heads, N, D / heads) each
         allowed = None
         if cache:
             k, v = torch.cat([cache[0], k], 2), torch.cat([cache[1], v], 2)
@@ -256,6 +239,12 @@ class DolfinAR(nn.Module):
     """The denoiser (Figure 1b). Its input is 2N tokens: the noisy layout, then one question about each element.
 
         x_1 x_2 x_3 | (x_1, nothing) (x_2, noise_1) (x_3, noise_2)      ->      noise_1 noise_2 noise_3
+
+    Who may attend to whom:     x_1 x_2 x_3  q_1 q_2 q_3
+                        any x    #   #   #    .   .   .
+                          q_1    #   #   #    #   .   .
+                          q_2    #   #   #    #   #   .
+                          q_3    #   #   #    #   #   #
 
     Departure: the paper appends the bare noise_1, noise_2, ... We add the element that is being asked about, and
     send the questions through the last `causal_layers` only. The layers below read the layout once, for all of them.
@@ -279,9 +268,11 @@ class DolfinAR(nn.Module):
 
     def look(self, x_t: Tensor, t: Tensor, known: Tensor) -> tuple[Tensor, Tensor, list[list[Tensor]]]:
         """Read the first N tokens: (what each question starts from, the embedded level, each causal layer's cache)."""
+        # One number is a poor input, so t goes in as sines of many speeds: the fast ones tell near levels apart.
         angles = t[:, None, None] / self.cfg.timesteps * 10 ** torch.linspace(-0.5, 1.7, 32, device=t.device)
         level = self.time(torch.cat([angles.sin(), angles.cos()], -1))  # (B, 1, D) the only global condition
-        inputs = [x_t[..., :4] / self.cfg.box_scale**0.5, x_t[..., 4:], known.float()]
+        boxes = x_t[..., BOX] / self.cfg.box_scale**0.5  # stretched boxes would drown the rest: undo half of it
+        inputs = [boxes, x_t[..., 4:], known.float()]
         if self.cfg.hints:  # known entries are clean: fade them as the others have faded, to compare like with like
             inputs.append(hints(torch.where(known, self.schedule.a[t] * x_t, x_t), self.schedule.s[t], self))
         h = self.embed(torch.cat(inputs, -1)) + self.position  # (B, N, D)
@@ -316,9 +307,49 @@ class DolfinAR(nn.Module):
 
 
 def clean_estimate(model: DolfinAR, x_t: Tensor, t: Tensor, output: Tensor) -> Tensor:
-    """The x_0 that the network's output implies, by solving x_t = a x_0 + s noise."""
+    """The x_0 that the network's output implies, given x_t = a x_0 + s noise.
+
+    From the noise:  x_0 = (x_t - s noise) / a.      From v = a noise - s x_0:  a x_t - s v = (a^2 + s^2) x_0 = x_0.
+    """
     a, s = model.schedule.a[t], model.schedule.s[t]
-    return a * x_t - s * output[..., :16] if model.cfg.predict == "v" else (x_t - s * output[..., :16]) / a
+    return a * x_t - s * output if model.cfg.predict == "v" else (x_t - s * output) / a
+
+
+def hints(x_t: Tensor, s: Tensor, model: DolfinAR) -> Tensor:
+    """(B, N, 16) facts about each element's neighbours, measured against the noise s.
+
+    Departure. Two edges that differ by about the noise are probably one line, and boxes that overlap by more are
+    probably misplaced. A Transformer needs long to learn such tiny differences of large numbers, so we take them for
+    it. They are only inputs: what to make of them (nothing, for photographs) is learned.
+    """
+    x, y, w, h = boxes_of(x_t, model)
+    # (B, 4, N) left, top, right and bottom, scaled so that at every level the noise moves an edge by about 1/2.
+    edges = torch.stack([x, y, x + w, y + h], 1) * (model.cfg.box_scale / s)
+    if model.schema.lines:
+        return segment_hints(edges)
+    # Lining up. Left edges at 10, 11 and 50: the first has a crowd of nearly 2, and is pulled about half way to 11.
+    guides = torch.cat([edges, (edges[:, :2] + edges[:, 2:]) / 2], 1)  # (B, 6, N) the edges and two centre lines
+    gap = guides[:, :, None] - guides[..., None]  # (B, 6, N, N) from a guide of box i to the same guide of box j
+    near = (gap.square().clamp(max=200) / -6).exp()  # 1 if they line up, 0 if far apart (clamped: denormals are slow)
+    crowd = near.sum(-1)  # (B, 6, N) how many guides share this line...
+    pull = (near * gap).sum(-1) / crowd  # ...and the way to their mean
+    # Keeping apart. Each box that overlaps box i pushes on the side by which i would get clear soonest.
+    depth = edges[:, 2:, None] - edges[:, :2, :, None]  # (B, 2, N, N) how far j reaches past i's left, and top
+    depth = torch.cat([depth, depth.mT], 1)  # ...and past its right, and bottom. They overlap if all four are positive
+    least = depth.amin(1, keepdim=True)  # the shortest way out
+    others = 1 - torch.eye(x.shape[1], device=x.device)
+    push = (F.softplus(least.clamp(min=-20)) * others * (depth == least)).sum(-1)  # (B, 4, N) pressure on each side
+    return torch.cat([pull, crowd.log(), push.log1p()], 1).mT
+
+
+def segment_hints(edges: Tensor) -> Tensor:
+    """The same crowd and pull for segments, whose ends meet in x and y at once, and either end with either."""
+    ends = torch.cat(edges.chunk(2, 1), 2)  # (B, 2, 2N)
+    near = torch.cdist(ends.mT, ends.mT, compute_mode="donot_use_mm_for_euclid_dist").square_()  # (B, 2N, 2N)
+    near = near.clamp_(max=200).mul_(-1 / 4).exp_()
+    crowd = near.sum(1, keepdim=True)
+    facts = torch.cat([ends @ near / crowd - ends, crowd.log()], 1)  # (B, 3, 2N)
+    return F.pad(torch.cat(facts.chunk(2, 2), 1).mT, (0, 10))  # (B, N, 6), padded to 16
 
 
 # ---- 5. The loss -----------------------------------------------------------------------------------------------------
@@ -339,9 +370,9 @@ def diffusion_loss(model: DolfinAR, network: Any, x0: Tensor, known: Tensor, rng
     # Departure: predict v = a noise - s x_0 (Salimans and Ho 2022). At high noise, "the noise" is nearly x_t itself,
     # so a small loss says nothing of the page. v is the page at high noise and the noise at low: always the hard part.
     target = schedule.a[t] * noise - schedule.s[t] * x0 if cfg.predict == "v" else noise
-    loss = (output[..., :16] - target) ** 2  # Equation 3
+    loss = (output - target) ** 2  # Equation 3
     if cfg.focus:  # Departure: at low noise, a class sign or an empty slot is settled, and its exact noise is no use
-        filled = (x0[..., 8:] != model.codes[0]).any(-1, keepdim=True)
+        filled = (x0[..., CLASS] != model.codes[0]).any(-1, keepdim=True)
         loss = torch.where(filled & (torch.arange(16, device=x0.device) < 4), loss, schedule.s[t] ** 2 * loss)
     return (loss * ~known).mean()
 
@@ -374,36 +405,47 @@ def predict(model: DolfinAR, x_t: Tensor, t: Tensor, known: Tensor, limit: Tenso
     return torch.cat(x0, 1)
 
 
+def ddim_step(schedule: Schedule, x0: Tensor, x_t: Tensor, t: Tensor, u: Tensor, eta: float, z: Tensor) -> Tensor:
+    """Noise the estimate x_0 to level u: partly with the noise that it implies, and partly with fresh noise z.
+
+        x_u = a_u x_0 + s_u (sqrt(1 - fresh) noise + sqrt(fresh) z),      fresh = eta^2 (1 - r)
+
+    This is Equation 12 of DDIM (Song et al. 2020). At eta = 0 nothing is random; at 1, it is a DDPM step.
+    """
+    noise = (x_t - schedule.a[t] * x0) / schedule.s[t]
+    fresh = eta**2 * (1 - schedule.kept(t, u))
+    return schedule.add_noise(x0, u, (1 - fresh).sqrt() * noise + fresh.sqrt() * z)
+
+
 @torch.no_grad()
 def denoise(model: DolfinAR, given: Tensor, cfg: Config, rng: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-    """Walk from pure noise to clean tokens. `given` is (B, N, 16), NaN where the model chooses.
+    """Walk from pure noise to clean tokens: estimate x_0, noise that to a slightly lower level, and ask again.
 
-    Yields, after each step, the tokens and the estimate of x_0 that the step headed for.
+    `given` is (B, N, 16), NaN where the model chooses. Yields, after each step, the tokens and the estimate.
     """
     schedule, known = model.schedule, ~given.isnan()
     randn = partial(torch.randn, given.shape, generator=rng, device=given.device)
     limit = torch.tensor([cfg.box_scale] * 4 + [1.0] * 12, device=given.device)
-    levels = schedule.levels(cfg.sample_steps)
-    # With no learned variance, a DDPM step is exactly a DDIM step with all its noise and no look ahead.
-    cfg = replace(cfg, eta=1.0, lookahead=0.0, sized_noise=1.0) if cfg.sampler == "ddpm" else cfg
-    # Given every label, the kind of page is settled, and looking ahead (below) would only scatter the boxes.
-    lookahead = cfg.lookahead * ~known[..., 8:].all((1, 2), keepdim=True)  # (B, 1, 1)
-    # Departure: given every size too, only a puzzle is left. Less noise solves it better, with a little less variety.
-    shake = torch.where(known[..., 2:4].all((1, 2), keepdim=True), cfg.sized_noise, 1.0)
-    x, before = torch.where(known, given, randn()), None
-    for i, (t, u) in enumerate(pairwise(levels[:, None])):  # from level t to the cleaner level u
-        x0 = estimate = predict(model, x, t, known, limit)
+    labelled, sized = (known[..., part].all((1, 2), keepdim=True) for part in (CLASS, SIZE))  # (B, 1, 1) each
+    x, previous = torch.where(known, given, randn()), None
+    for i, (t, u) in enumerate(pairwise(schedule.levels(cfg.sample_steps)[:, None])):  # from level t to a cleaner u
+        if schedule.s[t] > model.cfg.feedback_below:  # nothing is fed back yet, so no element waits for another
+            estimate = clean_estimate(model, x, t, model(x, t, known, torch.zeros_like(x))).clamp(-limit, limit)
+        else:
+            estimate = predict(model, x, t, known, limit)
         if i == cfg.sample_steps - 1:  # level 0 is the estimate itself
-            x = x0
+            x = estimate
+        elif cfg.sampler == "ddpm":  # with no learned variance, that is DDIM with all its noise
+            x = ddim_step(schedule, estimate, x, t, u, 1.0, randn())
         else:
             # Departure: the estimate moves during a long step, and standing still blurs rare pages into common ones.
-            # So aim where it is heading, as in DPM-Solver++ (Lu et al. 2022). It costs no extra pass.
-            x0 = x0 if before is None else x0 + lookahead * (x0 - before)
-            # DDIM (Song et al., Equation 12): noise the estimate to level u, partly with the noise that we just
-            # found and partly afresh.  x_u = a_u x_0 + sqrt(s_u^2 - sigma^2) noise + sigma z,   fresh = sigma^2 / s_u^2
-            noise, fresh = (x - schedule.a[t] * x0) / schedule.s[t], cfg.eta**2 * (1 - schedule.kept(t, u))
-            x = schedule.add_noise(x0, u, (1 - fresh).sqrt() * noise + shake * fresh.sqrt() * randn())
-        x, before = torch.where(known, given, x), estimate
+            # So aim where it is heading, as in DPM-Solver++ (Lu et al. 2022). It costs no extra pass. But given
+            # every label, the kind of page is settled, and looking ahead would only scatter the boxes.
+            trend = 0 if previous is None else (estimate - previous) * ~labelled
+            # Departure: given every size too, only a puzzle is left. Less noise solves it better, with less variety.
+            z = randn() * torch.where(sized, cfg.sized_noise, 1.0)
+            x = ddim_step(schedule, estimate + cfg.lookahead * trend, x, t, u, cfg.eta, z)
+        x, previous = torch.where(known, given, x), estimate
         yield x, estimate
 
 
@@ -431,7 +473,7 @@ def trajectory(model: DolfinAR, seed: int = 0) -> tuple[list[data.Layout], list[
     """One sample after each step: (the noisy layouts, the model's guesses at the finished one)."""
     free = torch.full((1, model.schema.slots, 16), math.nan, device=model.codes.device)
     steps = zip(*denoise(model, free, model.cfg, torch.Generator(free.device).manual_seed(seed)), strict=True)
-    noisy, guesses = (data.from_rows(decode(torch.cat(x), model, ~free[..., 0].isnan()), model.schema) for x in steps)
+    noisy, guesses = (data.from_rows(decode(torch.cat(x), model), model.schema) for x in steps)
     return noisy, guesses
 
 
@@ -490,7 +532,7 @@ def train(run: data.Run, dataset: data.Dataset) -> DolfinAR:
     weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
     matrices = [p for name, p in model.blocks.named_parameters() if "adapt" not in name and cfg.optimiser == "muon"]
     others = [p for p in weights if all(p is not m for m in matrices)]
-    # The paper gives only AdamW's learning rate. No weight decay and the running average follow DiT.
+    # The paper gives only AdamW's learning rate. As in DiT, it has no weight decay; the betas suit a short run.
     optimisers: dict[str, Any] = {"adamw": torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0, fused=True)}
     optimisers |= {"muon": Muon(matrices)} if matrices else {}
     run.start(dataset, network=model, weights=average, **optimisers)  # on --resume, this restores all of them
@@ -500,25 +542,28 @@ def train(run: data.Run, dataset: data.Dataset) -> DolfinAR:
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
     # Under torchrun, each process draws its own batches and the gradients are averaged on the way back.
     network: Any = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False) if run.world > 1 else model
-    # "reduce-overhead" replays CUDA graphs: launching many small kernels is what bounds a small network on a GPU.
-    network = torch.compile(network, mode="reduce-overhead") if run.compile else network
+    network = torch.compile(network) if run.compile else network
+
+    def gradients() -> Tensor:
+        """Draw a batch, and leave the gradient of its loss in each weight's .grad."""
+        pick = torch.randint(size, (cfg.batch,), generator=run.rng, device=device)
+        loss = diffusion_loss(model, network, *make_batch(rows[pick], model, run.rng, warp), run.rng)
+        model.zero_grad()
+        loss.backward()
+        return loss.detach()
 
     def held_out_loss() -> float:
         rng = torch.Generator(device).manual_seed(0)  # the same noise every time, so that the curve is smooth
         return diffusion_loss(average, average, *make_batch(held_out, average, rng), rng).item()
 
     for done in run.steps(held_out_loss, preview=lambda: generate(average, 8)):  # it reports and saves between steps
-        pick = torch.randint(size, (cfg.batch,), generator=run.rng, device=device)
-        loss = diffusion_loss(model, network, *make_batch(rows[pick], model, run.rng, warp), run.rng)
-        model.zero_grad()
-        loss.backward()
+        run.losses.append(run.replay(gradients))  # just gradients(), but on a GPU it is recorded once and replayed
         for optimiser in optimisers.values():
             for group in optimiser.param_groups:  # warm up, hold, then (departure) fall in a straight line to zero
                 group["lr"] = cfg.lr * min(1, (run.step + 1) / 30, (1 - done) / max(cfg.decay, 1e-9))
             optimiser.step()
-        with torch.no_grad():  # the average looks back over about the last twentieth of the run so far
+        with torch.no_grad():  # Departure: average the weights, over about the last twentieth of the run so far
             torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (run.step + 1)))
-        run.losses.append(loss.detach())
     return average
 
 

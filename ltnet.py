@@ -12,7 +12,7 @@ one after another, each knowing the earlier ones; and a *refiner* looks at them 
 
 Sections: 1 settings, 2 graphs, 3 mixtures, 4 network, 5 losses, 6 sampling, 7 training, 8 results, 9 command line.
 Shapes: B graphs, each of N objects and T sentences, so L = N + 3T words; D the width; K components in a mixture.
-"Departure" marks what the paper does not do.
+"Departure" marks what the paper does not do. The core is `Mixture`, `box_loss` and `draw_boxes`.
 """
 
 import copy
@@ -23,7 +23,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -68,7 +67,7 @@ class Config:
     steps: int = data.setting(0, "training steps; 0 suits the size of the data set", 0, 10**9)
     minutes: float = data.setting(0.0, "train by the clock instead of by steps", 0, 10**6)
     seed: int = data.setting(0, "the same seed gives the same run", 0, 2**31)
-    temperature: float = data.setting(0.7, "variety of the samples; 0 gives the most likely layout", 0, 10)
+    temperature: float = data.setting(0.7, "variety of the draws (in training too); 0 gives the likeliest", 0, 10)
     refine: float = data.setting(0.3, "least share of the refiner's correction that is applied", 0, 1)
     tries: int = data.setting(3, "draws of a layout that breaks a geometric relation; the best is kept", 1, 1000)
 
@@ -86,7 +85,8 @@ PAPER: dict[str, Any] = (  # Appendix A.1, without its 50 + 50 epochs. Departure
 
 # ---- 2. Graphs -------------------------------------------------------------------------------------------------------
 
-PAD, MASK = 0, 1  # the first two words; the classes follow, then the predicates
+PAD, MASK = 0, 1  # the first two words of data.vocabulary; the classes follow, then the predicates
+WORD, OBJECT, SENTENCE, PART = range(4)  # what is known of each word: see to_words
 
 
 class Graphs(NamedTuple):
@@ -100,36 +100,10 @@ def corner(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., 2:]], -1)
 
 
-def vocabulary(schema: data.Schema) -> list[str]:
-    return ["[PAD]", "[MASK]", *schema.labels, *(schema.predicates or data.RELATIONS)]
-
-
 def to_graphs(layouts: Sequence[data.Layout], model: "LTNet", with_boxes: bool = False) -> Graphs:
     """Layouts as tensors on the model's device, padded to the largest of them."""
-    words, first = vocabulary(model.schema), 2 + len(model.schema.labels)
-
-    def numbers(names: list[str], start: int, known: list[str], what: str) -> list[int]:
-        table = {n: MASK if data.fold(n) == "[mask]" else start + data.find(n, known, what) for n in sorted(set(names))}
-        return [table[name] for name in names]
-
-    for a in layouts:
-        if not 0 < len(a) <= model.schema.slots or len(a.relations) > model.cfg.sentences:
-            raise data.Error(
-                f"graph {a.id or 1} has {len(a)} objects and {len(a.relations)} relations; this model takes "
-                f"1 to {model.schema.slots} objects and up to {model.cfg.sentences} relations"
-            )
-    counts = np.array([(len(a), len(a.relations)) for a in layouts]).T
-    stated = [triple for a in layouts for triple in a.relations]
-    has_object, has_triple = (np.arange(max(1, n.max())) < n[:, None] for n in counts)
-    labels, triples = np.zeros(has_object.shape, np.int64), np.zeros((*has_triple.shape, 3), np.int64)
-    labels[has_object] = numbers([name for a in layouts for name in a.labels], 2, words[2:first], "object")
-    predicates = numbers([p for _, p, _ in stated], first, words[first:], "relation")
-    triples[has_triple] = np.array([(s, p, o) for (s, _, o), p in zip(stated, predicates, strict=True)]).reshape(-1, 3)
-    boxes = np.zeros((*has_object.shape, 4), np.float32)
-    if with_boxes:
-        boxes[has_object] = data.flatten(layouts)[0]
-        boxes[..., :2] += boxes[..., 2:] / 2
-    return Graphs(*(torch.from_numpy(x).to(model.link.device) for x in (labels, triples, boxes)))
+    arrays = data.graph_arrays(layouts, model.schema, model.cfg.sentences, with_boxes)
+    return Graphs(*(torch.from_numpy(x).to(model.link.device) for x in arrays))
 
 
 def pick(x: Tensor, index: Tensor) -> Tensor:
@@ -143,7 +117,7 @@ def geometric(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
     n, me = (g.labels != PAD).sum(1, keepdim=True), torch.arange(g.labels.shape[1], device=g.labels.device)
     partner = (me + 1 + (which * (n - 1)).long()) % n  # any other object
     s, o = torch.where(swap < 0.5, me, partner), torch.where(swap < 0.5, partner, me)
-    word = 2 + len(model.schema.labels) + metrics.relation(corner(pick(g.boxes, s)), corner(pick(g.boxes, o)))
+    word = model.first_predicate + metrics.relation(corner(pick(g.boxes, s)), corner(pick(g.boxes, o)))
     return g._replace(triples=torch.stack([s, word * (g.labels != PAD), o], -1))
 
 
@@ -158,38 +132,51 @@ def vary(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
 
     g = g if model.schema.predicates else geometric(g, model, rng)
     (B, N), T, (s, word, o) = g.labels.shape, g.triples.shape[1], g.triples.unbind(-1)
-    leave_out, key = 0.3 * (rand(B, 1) < 0.2), rand(B, N) + (g.labels == PAD)
-    labels = g.labels * ((rand(B, N) >= leave_out) | (key == key.amin(1, keepdim=True)))  # one object always stays
+    # One scene in five loses 30% of its objects and sentences. Multiplying a word by False turns it into PAD.
+    leave_out, rank = 0.3 * (rand(B, 1) < 0.2), rand(B, N) + (g.labels == PAD)
+    labels = g.labels * ((rand(B, N) >= leave_out) | (rank == rank.amin(1, keepdim=True)))  # one object always stays
     word = word * (labels.gather(1, s) != PAD) * (labels.gather(1, o) != PAD) * (rand(B, T) >= leave_out)
-    index = (key + (labels == PAD)).argsort(1)  # sorting random keys shuffles; padding goes last
-    place = index.argsort(1)  # where each object went
-    triples = torch.stack([place.gather(1, s), word, place.gather(1, o)], -1)
-    return Graphs(labels.gather(1, index), pick(triples, (rand(B, T) + (word == PAD)).argsort(1)), pick(g.boxes, index))
+    # Sorting random numbers shuffles. Adding 1 to those of the padding keeps it last.
+    objects, sentences = (rank + (labels == PAD)).argsort(1), (rand(B, T) + (word == PAD)).argsort(1)
+    moved_to = objects.argsort(1)
+    triples = torch.stack([moved_to.gather(1, s), word, moved_to.gather(1, o)], -1)
+    return Graphs(labels.gather(1, objects), pick(triples, sentences), pick(g.boxes, objects))
 
 
 def to_words(g: Graphs) -> Tensor:
-    """(B, L, 4) for each word: which word, which object, which sentence, which part of it (Section 3.2). 0 is "none".
+    """(B, L, 4) the text that the network reads (Section 3.2). For "person left of dog", with 0 for "none":
+
+        WORD        person  dog  |  person  left of  dog
+        OBJECT        1      2   |    1        0      2       tells two dogs apart
+        SENTENCE      0      0   |    1        1      1
+        PART          0      0   |    1        2      3       the only word order there is: nothing has a position
 
     Departure: the paper draws a box for every mention of an object. So that one object has one box, even if no
     sentence names it, the text opens with a roll call of the N objects, and those words get the boxes.
     """
     s, predicate, o = g.triples.unbind(-1)
     ids, sentence = (torch.ones_like(x).cumsum(1) for x in (g.labels, s))  # 1, 2, 3, ...
-    roll = torch.stack([g.labels, ids, 0 * ids, 0 * ids], -1)
-    parts = [(g.labels.gather(1, s), s + 1), (predicate, 0 * s), (g.labels.gather(1, o), o + 1)]
-    said = torch.stack([torch.stack([*part, sentence, 0 * s + k + 1], -1) for k, part in enumerate(parts)], 2)
-    return torch.cat([roll, (said * (predicate != PAD)[..., None, None]).flatten(1, 2)], 1)
+    roll_call = torch.stack([g.labels, ids, 0 * ids, 0 * ids], -1)  # (B, N, 4)
+    word = torch.stack([g.labels.gather(1, s), predicate, g.labels.gather(1, o)], -1)  # (B, T, 3)
+    obj, part = torch.stack([s + 1, 0 * s, o + 1], -1), torch.ones_like(word).cumsum(-1)
+    said = torch.stack([word, obj, sentence[..., None].expand_as(word), part], -1)  # (B, T, 3, 4)
+    return torch.cat([roll_call, (said * (predicate != PAD)[..., None, None]).flatten(1, 2)], 1)
 
 
-def mask_words(words: Tensor, N: int, chosen: Tensor, whole: Tensor) -> Tensor:
-    """Hide the `chosen` words, (B, L); for those that are also `whole`, their object and part IDs too."""
+def mask_words(words: Tensor, N: int, chosen: Tensor, hide_ids: Tensor) -> Tensor:
+    """Hide the `chosen` words, (B, L), and for those in `hide_ids`, their object and part IDs too."""
     word, obj, sentence, part = words.unbind(-1)
-    hidden = (obj[:, :, None] == obj[:, None, :N]) & (chosen & ~whole)[..., None]  # or the roll call gives it away
-    word = word.masked_fill(chosen | F.pad(hidden.any(1), (0, words.shape[1] - N)), MASK)
-    return torch.stack([word, obj * ~(chosen & whole), sentence, part * ~(chosen & whole)], -1)
+    # A word that keeps its object ID could be looked up in the roll call, so it is hidden there as well.
+    listed = ((obj[:, :, None] == obj[:, None, :N]) & (chosen & ~hide_ids)[..., None]).any(1)  # (B, N)
+    word = word.masked_fill(chosen | F.pad(listed, (0, words.shape[1] - N)), MASK)
+    return torch.stack([word, obj * ~(chosen & hide_ids), sentence, part * ~(chosen & hide_ids)], -1)
 
 
 # ---- 3. Mixtures of Gaussians ----------------------------------------------------------------------------------------
+
+
+def product(pair: Tensor) -> Tensor:
+    return pair[..., 0] * pair[..., 1]  # not .prod(-1), whose gradient makes the host wait for a GPU
 
 
 class Mixture:
@@ -207,16 +194,23 @@ class Mixture:
         self.rho = 0.95 * output[..., 5].tanh()  # (..., K) correlations, which tilt the Gaussians
 
     def log_prob(self, point: Tensor) -> Tensor:
-        """ln sum_i pi_i N(point; mu_i, sigma_i, rho_i), for (..., 2) points."""
-        x, y = ((point[..., None, :] - self.mu) / self.sigma).unbind(-1)
-        free = 1 - self.rho**2
-        exponent = (x**2 + y**2 - 2 * self.rho * x * y) / (2 * free)
-        return (self.log_pi - exponent - (2 * math.pi * self.sigma.prod(-1) * free.sqrt()).log()).logsumexp(-1)
+        """ln sum_i pi_i N_i(point), for (..., 2) points. With x and y counted in sigmas from a Gaussian's centre,
+
+        N = exp(-(x^2 + y^2 - 2 rho x y) / (2 (1 - rho^2))) / (2 pi sigma_x sigma_y sqrt(1 - rho^2))
+        """
+        x, y = ((point[..., None, :] - self.mu) / self.sigma).unbind(-1)  # (..., K) each
+        squeeze = 1 - self.rho**2
+        exponent = (x**2 + y**2 - 2 * self.rho * x * y) / (2 * squeeze)
+        volume = 2 * math.pi * product(self.sigma) * squeeze.sqrt()
+        return (self.log_pi - exponent - volume.log()).logsumexp(-1)  # in logs, or a far point would round to 0
 
     def sample(self, temperature: float, rng: torch.Generator) -> Tensor:
-        """Temperature 1 is the mixture itself. Lower favours heavy Gaussians and their middles; 0 is the heaviest's."""
+        """Draw a point. A temperature raises the weights, and each Gaussian, to the power 1 / temperature.
+
+        So 1 is the mixture itself, lower narrows each spread by its square root, and 0 is the heaviest one's centre.
+        """
         gumbel = -torch.empty_like(self.log_pi).exponential_(generator=rng).clamp(min=1e-30).log()
-        k = (self.log_pi + temperature * gumbel).argmax(-1)  # with this noise added, the largest is a fair draw
+        k = (self.log_pi + temperature * gumbel).argmax(-1)  # the Gumbel-max trick: the largest is a fair draw
         u, v = torch.randn((2, *self.rho.shape), generator=rng, device=k.device)
         noise = torch.stack([u, self.rho * u + (1 - self.rho**2).sqrt() * v], -1)  # correlated, of unit variance
         return (self.mu + temperature**0.5 * self.sigma * noise).take_along_dim(k[..., None, None], -2).squeeze(-2)
@@ -227,6 +221,7 @@ class Mixture:
     def kl(self, unit: float) -> Tensor:
         """Equation 4: sum_i KL(N(mu_i, sigma_i, rho_i) || N(mu_i, unit^2 I)). It pulls each spread towards `unit`.
 
+        Without it, a Gaussian could shrink onto one training box, for a likelihood as high as it likes.
         The paper says "unit variance". If the unit is the page, as in its preset, that asks for very wide Gaussians.
         """
         sigma = self.sigma / unit
@@ -271,15 +266,19 @@ class Layer(nn.Module):
 
 
 class LTNet(nn.Module):
+    """Figure 2. `read` is the predictor; `context` and the mixtures' heads, the generator; `correct`, the refiner."""
+
     def __init__(self, cfg: Config, schema: data.Schema) -> None:
         super().__init__()
         self.cfg, self.schema, D, K = cfg, schema, cfg.width, cfg.components
-        sizes = [len(vocabulary(schema)), schema.slots + 1, cfg.sentences + 1, 4]
+        self.words, self.first_predicate = data.vocabulary(schema)
+        sizes = [len(self.words), schema.slots + 1, cfg.sentences + 1, 4]
         # The predictor (Section 3.2): four embeddings side by side, an encoder, and three heads for masked words.
         self.embeddings = nn.ModuleList(nn.Embedding(n, D * w // 8) for n, w in zip(sizes, (5, 1, 1, 1), strict=True))
         self.encoder, self.norm = nn.ModuleList(Layer(cfg) for _ in range(cfg.layers)), nn.LayerNorm(D)
-        self.guess = nn.ModuleList(nn.Linear(D, sizes[i]) for i in (0, 1, 3))
-        self.link = nn.Parameter(4.0 * ((torch.arange(cfg.heads) + torch.arange(2)[:, None]) % 2)[..., None, None])
+        self.guess = nn.ModuleList(nn.Linear(D, sizes[i]) for i in (WORD, OBJECT, PART))
+        odd = torch.arange(cfg.heads)[:, None, None] % 2
+        self.link = nn.Parameter(4.0 * torch.stack([odd, 1 - odd]))  # (2, heads, 1, 1): see `read`
         # The generator (Section 3.3): a one-layer decoder over the boxes so far, and the heads of the mixtures.
         self.previous, self.decoder = nn.Linear(4, D), Layer(cfg)
         self.partner = mlp(2 * D + 8, 2 * D, D)
@@ -308,33 +307,41 @@ class LTNet(nn.Module):
 
     def context(self, g: Graphs, f: Tensor, boxes: Tensor) -> Tensor:
         """c_i = [f_i, the whole graph's f, what the boxes before i tell] (Appendix A.1): (B, n, 3D) for n boxes."""
-        N, n, (s, predicate, o) = g.labels.shape[1], boxes.shape[1], g.triples.unbind(-1)
-        present = torch.cat([g.labels != PAD, (predicate != PAD).repeat_interleave(3, 1)], 1)  # (B, L)
-        summary = (f + unless(present)[..., None]).amax(1, keepdim=True)  # max pooling
-        boxes = 4 * boxes - 2  # to about unit size
+        n, boxes = boxes.shape[1], 4 * boxes - 2  # boxes enter every layer at about unit size
+        present = torch.cat([g.labels != PAD, (g.triples[..., 1] != PAD).repeat_interleave(3, 1)], 1)  # (B, L)
+        summary = (f + unless(present)[..., None]).amax(1, keepdim=True)  # (B, 1, D) max pooling
         h = f[:, :n] + self.previous(F.pad(boxes, (0, 0, 1, -1)))  # shifted by one: no box may see itself
-        if self.cfg.links:  # Departure: each sentence hands the box of its earlier object straight to its later one
-            said, later = f[:, N:].unflatten(1, (-1, 3)), (s > o)[..., None]  # (B, T, 3, D), (B, T, 1)
-            box = pick(boxes, torch.minimum(s, o).clamp(max=n - 1))
-            news = [said[:, :, 1], torch.where(later, said[:, :, 0], said[:, :, 2]), 2 * box * later, 2 * box * ~later]
-            to = (torch.maximum(s, o)[:, None] == torch.arange(n, device=f.device)[:, None]) & (s != o)[:, None]
-            messages = self.partner(torch.cat(news, -1)) * (predicate != PAD)[..., None]  # (B, T, D)
-            h = h + to.float() @ messages  # `to`, (B, n, T), says which object each one is for
-            present = present[:, :0]  # the decoder then has no need to look at the words, which is most of its cost
-        earlier = torch.ones(len(f), n, n, dtype=torch.bool, device=f.device).tril()
-        allowed = torch.cat([earlier, present[:, None].expand(-1, n, -1)], -1)
-        h = self.decoder(h, unless(allowed)[:, None], memory=f[:, : present.shape[1]])
+        earlier = torch.ones(len(f), 1, n, n, dtype=torch.bool, device=f.device).tril()
+        if self.cfg.links:
+            h = self.decoder(h + self.messages(g, f, boxes), unless(earlier))
+        else:  # the paper's decoder looks at all the words too. Departure: in the same softmax as the boxes
+            h = self.decoder(h, unless(torch.cat([earlier, present[:, None, None].expand(-1, 1, n, -1)], -1)), f)
         return torch.cat([f[:, :n], summary.expand(-1, n, -1), F.layer_norm(h, h.shape[-1:])], -1)
+
+    def messages(self, g: Graphs, f: Tensor, boxes: Tensor) -> Tensor:
+        """Departure: each sentence hands the box of its earlier object straight to its later one. (B, n, D).
+
+        In "person left of dog", the dog is told the relation, its own role in it, and where the person was put.
+        """
+        n, (s, predicate, o) = boxes.shape[1], g.triples.unbind(-1)
+        f_subject, f_relation, f_object = f[:, g.labels.shape[1] :].unflatten(1, (-1, 3)).unbind(2)  # (B, T, D) each
+        box = 2 * pick(boxes, torch.minimum(s, o).clamp(max=n - 1))  # (B, T, 4); past n, nobody is listening yet
+        to_subject = (s > o)[..., None]  # a box means the opposite to each role, so each has its own four inputs
+        news = [f_relation, torch.where(to_subject, f_subject, f_object), box * to_subject, box * ~to_subject]
+        messages = self.partner(torch.cat(news, -1)) * ((predicate != PAD) & (s != o))[..., None]  # (B, T, D)
+        address = torch.maximum(s, o)[:, None] == torch.arange(n, device=f.device)[:, None]  # (B, n, T)
+        return address.float() @ messages
 
     def size_given(self, c: Tensor, xy: Tensor) -> Mixture:
         """The second factor of Equation 9: p(x, y, w, h | c) = p(x, y | c) p(w, h | c, x, y)."""
-        return Mixture(self.wh(torch.cat([c, 16 * xy - 8], -1)))
+        return Mixture(self.wh(torch.cat([c, 16 * xy - 8], -1)))  # amplified: they are two numbers among hundreds
 
     def disparities(self, g: Graphs, f: Tensor, c: Tensor) -> Mixture:
         """A relation's word has no box: it predicts subject's centre - object's centre, before either is placed."""
-        before = pick(c, g.triples[..., ::2].amin(-1))[..., self.cfg.width :]
-        mixture = Mixture(self.disparity(torch.cat([f[:, g.labels.shape[1] + 1 :: 3], before], -1)))
-        mixture.mu = mixture.mu - 0.5
+        f_relation, earlier = f[:, g.labels.shape[1] + 1 :: 3], torch.minimum(g.triples[..., 0], g.triples[..., 2])
+        so_far = pick(c, earlier)[..., self.cfg.width :]  # (B, T, 2D) that object's context, without its own word
+        mixture = Mixture(self.disparity(torch.cat([f_relation, so_far], -1)))
+        mixture.mu = mixture.mu - 0.5  # a place lies around the page's middle, but an offset around 0
         return mixture
 
     def correct(self, g: Graphs, coarse: Tensor, c: Tensor, log_density: Tensor) -> Tensor:
@@ -344,10 +351,12 @@ class LTNet(nn.Module):
         softmax of M_ij + ln e_j, so it is one more bias.
         """
         bias = (unless(g.labels != PAD) + log_density.clamp(min=-50) * self.cfg.confidence)[:, None, None]
-        h, guide = self.textual(c), self.visual(4 * coarse - 2)
+        boxes = 4 * coarse - 2
+        h, guide = self.textual(c), self.visual(boxes)
         for layer in self.refiner:
             h = layer(h, bias, guide=guide)
-        return self.residual(torch.cat([h / 8, 4 * coarse - 2], -1)) * bool(self.refiner)
+        residual = self.residual(torch.cat([h / 8, boxes], -1))  # h is damped, so that corrections start out small
+        return residual if self.refiner else 0 * residual
 
     def forward(self, g: Graphs, pretraining: bool, rng: torch.Generator) -> Tensor:
         return loss(self, g, pretraining, rng)  # through `forward`, so that DistributedDataParallel sees it
@@ -361,41 +370,53 @@ def mean_where(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def loss(model: LTNet, g: Graphs, pretraining: bool, rng: torch.Generator) -> Tensor:
-    cfg, words, N = model.cfg, to_words(g), g.labels.shape[1]
-    # Equation 1: hide 15% of the sentences' words and guess them. After pre-training this goes on in a quarter of
-    # the graphs, or the predictor would forget how.
-    each, whole = torch.rand(2, *words.shape[:2], generator=rng, device=words.device)
-    some = torch.arange(len(words), device=words.device)[:, None] % (1 if pretraining else 4) == 0
-    chosen, whole = (each < 0.15) & (words[..., 3] > 0) & some, whole < 0.3
-    f = model.read(mask_words(words, N, chosen, whole))
-    guesses = zip(model.guess, (0, 1, 3), (chosen, chosen & whole, chosen & whole), strict=True)
-    total: Any = sum(mean_where(F.cross_entropy(h(f).mT, words[..., i], reduction="none"), m) for h, i, m in guesses)
+    f, total = word_loss(model, g, pretraining, rng)
     if pretraining:
         return total
+    total = 0.05 * total + box_loss(model, g, f)  # Departure: the masked words go on, as a side task
+    return total + refiner_loss(model, g, f, rng) if model.refiner else total
 
-    # The generator learns each box from the true earlier ones (teacher forcing), so all N are learned in one pass.
-    objects, sentences, (s, _, o) = g.labels != PAD, g.triples[..., 1] != PAD, g.triples.unbind(-1)
-    c, centre = model.context(g, f, g.boxes), g.boxes[..., :2]
+
+def word_loss(model: LTNet, g: Graphs, pretraining: bool, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Equation 1: hide 15% of the sentences' words, and guess them. Returns the features f, and the cross-entropy."""
+    words = to_words(g)
+    dice = torch.rand(2, *words.shape[:2], generator=rng, device=words.device)
+    # After pre-training, only every fourth graph has words hidden: enough that the predictor does not forget how.
+    quizzed = torch.arange(len(words), device=words.device)[:, None] % (1 if pretraining else 4) == 0
+    chosen = (dice[0] < 0.15) & (words[..., PART] > 0) & quizzed  # (B, L)
+    hide_ids = chosen & (dice[1] < 0.3)  # some of them lose their IDs too, and those are guessed as well
+    f, errors = model.read(mask_words(words, g.labels.shape[1], chosen, hide_ids)), []
+    for head, what, hidden in zip(model.guess, (WORD, OBJECT, PART), (chosen, hide_ids, hide_ids), strict=True):
+        errors.append(mean_where(F.cross_entropy(head(f).mT, words[..., what], reduction="none"), hidden))
+    return f, torch.stack(errors).sum()
+
+
+def box_loss(model: LTNet, g: Graphs, f: Tensor) -> Tensor:
+    """Equation 6. Each box is learned from the true earlier ones (teacher forcing), so all N take one pass."""
+    cfg, objects, sentences, (s, _, o) = model.cfg, g.labels != PAD, g.triples[..., 1] != PAD, g.triples.unbind(-1)
+    c, centre, size = model.context(g, f, g.boxes), g.boxes[..., :2], g.boxes[..., 2:]
     xy, wh, apart = Mixture(model.xy(c)), model.size_given(c, centre), model.disparities(g, f, c)
-    total = 0.05 * total  # Departure: the paper gives no weight, and the masked words are now a side task
-    for mixture, truth, mask in (
-        (xy, centre, objects),
-        (wh, g.boxes[..., 2:], objects),
-        (apart, pick(centre, s) - pick(centre, o), sentences),
-    ):  # Equations 3 and 4
-        total += mean_where(-mixture.log_prob(truth) / cfg.components + cfg.kl_weight * mixture.kl(cfg.kl_unit), mask)
-    mismatch = pick(xy.mean(), s) - pick(xy.mean(), o) - apart.mean()  # Equation 5, on the mixtures' means
-    total += cfg.relation_weight * mean_where(mismatch.square().sum(-1), sentences)
 
-    if cfg.refiner_layers:  # Equation 8, on layouts that the generator really draws. The lambdas are YOLO's 5
-        coarse, log_density = draw_boxes(model, g, f, cfg.temperature, rng)
-        boxes = coarse + model.correct(g, coarse, model.context(g, f, coarse), log_density)
-        size, true = boxes[..., 2:].abs() + 1e-4, g.boxes[..., 2:]
-        error = 5 * ((boxes[..., :2] - centre) ** 2 + (size.sqrt() - true.sqrt()) ** 2).sum(-1)
-        # Departure: squared error finds the mean box, and the box that overlaps the truth most is another one.
-        both = ((size + true) / 2 - (boxes[..., :2] - centre).abs()).minimum(size).minimum(true).clamp(min=0).prod(-1)
-        total += mean_where(error - cfg.iou_weight * (both / (size.prod(-1) + true.prod(-1) - both) - 1), objects)
-    return total
+    def fit(mixture: Mixture, truth: Tensor, mask: Tensor) -> Tensor:  # Equations 3 and 4:  -ln p(truth) / K + KL
+        return mean_where(-mixture.log_prob(truth) / cfg.components + cfg.kl_weight * mixture.kl(cfg.kl_unit), mask)
+
+    total = fit(xy, centre, objects) + fit(wh, size, objects) + fit(apart, pick(centre, s) - pick(centre, o), sentences)
+    # Equation 5: where the subject and the object expect to be should differ by what their relation expects.
+    mismatch = pick(xy.mean(), s) - pick(xy.mean(), o) - apart.mean()  # (B, T, 2)
+    return total + cfg.relation_weight * mean_where(mismatch.square().sum(-1), sentences)
+
+
+def refiner_loss(model: LTNet, g: Graphs, f: Tensor, rng: torch.Generator) -> Tensor:
+    """Equation 8, as a mean, on layouts that the generator really draws. Its lambdas are YOLO's 5."""
+    coarse, log_density = draw_boxes(model, g, f, model.cfg.temperature, rng)
+    boxes = coarse + model.correct(g, coarse, model.context(g, f, coarse), log_density)
+    miss = boxes[..., :2] - g.boxes[..., :2]  # (B, N, 2) from centre to centre
+    size, true = boxes[..., 2:].abs() + 1e-4, g.boxes[..., 2:]  # a size may stray below 0, which has no root
+    error = 5 * (miss**2 + (size.sqrt() - true.sqrt()) ** 2).sum(-1)  # roots: a pixel matters more to a small box
+    # Departure: squared error finds the mean box, and the box that overlaps the truth most is another one.
+    intersection = product(((size + true) / 2 - miss.abs()).minimum(size).minimum(true).clamp(min=0))
+    iou = intersection / (product(size) + product(true) - intersection)
+    return mean_where(error + model.cfg.iou_weight * (1 - iou), g.labels != PAD)
 
 
 # ---- 6. Sampling -----------------------------------------------------------------------------------------------------
@@ -413,21 +434,25 @@ def draw_boxes(model: LTNet, g: Graphs, f: Tensor, temperature: float, rng: torc
     """The coarse layout, one box after another: (B, N, 4) boxes, and the (B, N) log density of each."""
     boxes, log_density = torch.zeros_like(g.boxes), torch.zeros_like(g.boxes[..., 0])
     for i in range(g.labels.shape[1]):
-        c = model.context(g, f, boxes[:, : i + 1])[:, i]
-        xy = (where := Mixture(model.xy(c))).sample(temperature, rng)
-        wh = (size := model.size_given(c, xy)).sample(temperature, rng)
-        boxes[:, i], log_density[:, i] = on_page(torch.cat([xy, wh], -1)), where.log_prob(xy) + size.log_prob(wh)
+        c = model.context(g, f, boxes[:, : i + 1])[:, i]  # (B, 3D) the graph, and the boxes so far
+        where = Mixture(model.xy(c))
+        xy = where.sample(temperature, rng)  # first the centre...
+        how_big = model.size_given(c, xy)
+        wh = how_big.sample(temperature, rng)  # ...then a size that suits it
+        boxes[:, i] = on_page(torch.cat([xy, wh], -1))
+        log_density[:, i] = where.log_prob(xy) + how_big.log_prob(wh)
     return boxes, log_density
 
 
 @torch.no_grad()
 def lay_out(model: LTNet, g: Graphs, f: Tensor, cfg: Config, rng: torch.Generator) -> tuple[Tensor, Tensor]:
     """Draw, refine, and draw again where a geometric relation is broken: (B, N, 4) coarse and refined boxes."""
-    rule = [data.RELATIONS.index(w) if w in data.RELATIONS else -1 for w in map(data.fold, vocabulary(model.schema))]
+    rule = [data.RELATIONS.index(w) if w in data.RELATIONS else -1 for w in map(data.fold, model.words)]
     wanted = torch.tensor(rule, device=f.device)[g.triples[..., 1]]  # (B, T); -1 for "rides", which no rule can check
     best, broken = f.new_zeros(2, *g.boxes.shape), torch.full_like(wanted[:, 0], 10**6)
     for _ in range(cfg.tries if cfg.temperature else 1):  # Departure, if over 1: the paper never checks
-        if not len(todo := broken.nonzero()[:, 0]):
+        todo = broken.nonzero()[:, 0]  # the graphs whose best layout so far breaks something
+        if not len(todo):
             break
         part = Graphs(*(x[todo] for x in g))
         coarse, log_density = draw_boxes(model, part, f[todo], cfg.temperature, rng)
@@ -460,8 +485,8 @@ def generate(
     results = [fill_in(model, data.parse_graph(a, model.schema) if isinstance(a, str) else a)[0] for a in graphs]
     for index in batches(results, 256):
         g = to_graphs([results[i] for i in index], model)
-        boxes = corner(lay_out(model, g, model.read(to_words(g)), cfg, rng)[not coarse].cpu().double()).numpy()
-        for i, xywh in zip(index, boxes, strict=True):
+        before, after = lay_out(model, g, model.read(to_words(g)), cfg, rng)
+        for i, xywh in zip(index, corner((before if coarse else after).cpu().double()).numpy(), strict=True):
             results[i] = data.place(results[i], xywh, model.schema, i + 1)
     return results
 
@@ -469,11 +494,11 @@ def generate(
 @torch.no_grad()
 def fill_in(model: LTNet, a: data.Layout) -> tuple[data.Layout, list[str]]:
     """Replace each [MASK] in turn by its likeliest word (Figure 5b). Also returns the top guesses, as text."""
-    names, first, notes = vocabulary(model.schema), 2 + len(model.schema.labels), []
+    names, first, notes = model.words, model.first_predicate, []
     for k, name in enumerate([*a.labels, *(p for _, p, _ in a.relations)]):
         if data.fold(name) == "[mask]":
             words, t = to_words(to_graphs([a], model)), k - len(a)  # t: which relation, if it is one
-            place = (words[0, :, 1] == k + 1).nonzero()[-1, 0] if t < 0 else len(a) + 3 * t + 1
+            place = (words[0, :, OBJECT] == k + 1).nonzero()[-1, 0] if t < 0 else len(a) + 3 * t + 1
             start, stop = (2, first) if t < 0 else (first, len(names))
             chance = model.guess[0](model.read(words))[0, place, start:stop].softmax(-1)
             top = [(names[start + i], chance[i].item()) for i in chance.argsort(descending=True)[:5].tolist()]
@@ -502,7 +527,7 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
     average = copy.deepcopy(model).eval().requires_grad_(False)
     weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
     # The whole set lives on the device, in up to 32 equal groups by length. Each step draws from one of them.
-    parts = batches(dataset.train, -(-size // min(32, 1 + size // cfg.batch)))
+    parts = batches(dataset.train, math.ceil(size / min(32, 1 + size // cfg.batch)))
     groups = [to_graphs([dataset.train[i] for i in part], model, with_boxes=True) for part in parts]
     predictor = [p for part in (model.embeddings, model.encoder, model.norm, model.guess) for p in part.parameters()]
     split: Any = [{"params": predictor}, {"params": [p for p in weights if all(p is not q for q in predictor)]}]
@@ -514,7 +539,16 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
     network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if run.world > 1 else model
     for layer in [*model.encoder, model.decoder, *model.refiner] if run.compile else []:
-        layer.compile(dynamic=True)  # by layer, and with no CUDA graphs: the shapes change from call to call
+        layer.compile(dynamic=True)  # by layer: the shapes change from call to call
+
+    def gradients(group: int, pretraining: bool) -> Tensor:
+        """Draw a batch from one group, and leave the gradient of its loss in each weight's .grad."""
+        index = torch.randint(len(groups[group].labels), (cfg.batch,), generator=run.rng, device=device)
+        total = network(vary(Graphs(*(x[index] for x in groups[group])), model, run.rng), pretraining, run.rng)
+        model.zero_grad()
+        total.backward()
+        nn.utils.clip_grad_norm_(weights, 1.0)  # a narrow Gaussian that misses has a huge gradient
+        return total.detach()
 
     @torch.no_grad()
     def held_out_loss() -> float:
@@ -527,12 +561,8 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
         if cfg.dropout:
             torch.manual_seed(run.rng.initial_seed() + 2**30)  # dropout has no generator of its own
         # Strides of the golden ratio visit every group equally often, with no runs of short graphs or of long ones.
-        group, pretraining = groups[int(run.step * 0.618 % 1 * len(groups))], done < cfg.pretrain
-        index = torch.randint(len(group.labels), (cfg.batch,), generator=run.rng, device=device)
-        total = network(vary(Graphs(*(x[index] for x in group)), model, run.rng), pretraining, run.rng)
-        model.zero_grad()
-        total.backward()
-        nn.utils.clip_grad_norm_(weights, 1.0)  # a narrow Gaussian that misses has a huge gradient
+        group, pretraining = int(run.step * 0.618 % 1 * len(groups)), done < cfg.pretrain
+        run.losses.append(run.replay(gradients, group, pretraining))  # on a GPU, it is recorded once and replayed
         # In each stage the learning rate rises (for a fifth, then for a tenth, of it) and falls in a straight line.
         through = done / cfg.pretrain if pretraining else (done - cfg.pretrain) / (1 - cfg.pretrain)
         warm = 0.2 if pretraining else 0.1
@@ -541,7 +571,6 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
         adamw.step()
         with torch.no_grad():  # Departure: the average looks back over about the last twentieth of the run so far
             torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (run.step + 1)))
-        run.losses.append(total.detach())
     return average
 
 
@@ -552,67 +581,36 @@ def with_relations(model: LTNet, layouts: list[data.Layout]) -> list[data.Layout
     """Layouts as scene graphs: as they are, or for plain boxes, with one fixed draw of the geometric relations."""
     if model.schema.predicates or not layouts:
         return layouts
-    g, names = to_graphs(layouts, model, True), vocabulary(model.schema)
+    g, names = to_graphs(layouts, model, True), model.words
     triples = geometric(g, model, torch.Generator(g.labels.device).manual_seed(0)).triples.tolist()
     told = ([(s, names[p], o) for s, p, o in rows if p != PAD] for rows in triples)
     return [replace(a, relations=relations) for a, relations in zip(layouts, told, strict=True)]
 
 
 @torch.no_grad()
-def masked_accuracy(model: LTNet, graphs: list[data.Layout], train: list[data.Layout]) -> dict[str, metrics.Scores]:
-    """Table 4: hide one word of each graph. An object that another sentence names is far easier, so it counts apart."""
-    words, N, rng = to_words(to_graphs(graphs, model)), max(map(len, graphs)), torch.Generator().manual_seed(0)
-    dice = torch.rand(words.shape[:2], generator=rng).to(words.device) * (words[..., 3] > 0)
-    chosen = (dice == dice.amax(1, keepdim=True)) & (dice > 0)
-    word, obj, _, part = words[chosen].T
-    named = (words[chosen.any(1), N:, 1] == obj[:, None]).sum(1) > 1
-    kinds = {"word_named": (obj > 0) & named, "word_unnamed": (obj > 0) & ~named, "word_relation": obj == 0}
-    parts = list(zip(words.split(128), chosen.split(128), strict=True))  # a few at a time, to bound the memory
-    alone, whole = (torch.cat([model.read(mask_words(w, N, c, c & x))[c] for w, c in parts]) for x in (False, True))
-    seen, _, _, role = to_words(to_graphs(train, model)).unbind(-1)
-    commonest = torch.where(obj > 0, seen[role % 2 == 1].bincount().argmax(), seen[role == 2].bincount().argmax())
-
-    def percent(right: Tensor) -> float | str:
-        return 100 * right.float().mean().item() if len(right) else "no such word was masked"
-
-    guesses = {"predictor": model.guess[0](alone).argmax(-1), "commonest word": commonest}
-    columns = {name: {k: percent((x == word)[m]) for k, m in kinds.items()} for name, x in guesses.items()}
-    for key, head, truth in ("object_id", model.guess[1], obj), ("part_of_pair", model.guess[2], part):
-        columns["predictor"][key] = percent(head(whole).argmax(-1) == truth)
-    return columns
+def quiz(model: LTNet, graphs: list[data.Layout]) -> tuple[Tensor, Tensor, Tensor]:
+    """Table 4: hide one word of each graph. Returns the (B, L, 4) words, which are hidden, and three guesses each."""
+    words, N = to_words(to_graphs(graphs, model)), max(map(len, graphs))
+    dice = torch.rand(words.shape[:2], generator=torch.Generator().manual_seed(0)).to(words.device)
+    dice = dice * (words[..., PART] > 0)
+    chosen, guesses = (dice == dice.amax(1, keepdim=True)) & (dice > 0), []
+    for w, c in zip(words.split(128), chosen.split(128), strict=True):  # a few at a time, to bound the memory
+        with_ids, without = (model.read(mask_words(w, N, c, c & hide))[c] for hide in (False, True))
+        heads = zip(model.guess, (with_ids, without, without), strict=True)
+        guesses.append(torch.stack([head(f).argmax(-1) for head, f in heads], -1))
+    return words, chosen, torch.cat(guesses)
 
 
 def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
     train = with_relations(model, metrics.draw_from(dataset.train, 5000))
     real = with_relations(model, metrics.draw_from(dataset.test, 5000)) or train
-    tables = metrics.evaluate_graphs(partial(generate, model), real, dataset, out)
+    tables = metrics.evaluate_graphs(partial(generate, model), real, dataset, out, model.cfg.seed)
     if all(any(a.relations for a in part) for part in (real, train)):
-        tables["Masked words"] = masked_accuracy(model, real, train)
+        tables["Masked words"] = metrics.masked_words(*quiz(model, real), to_words(to_graphs(train, model)))
     metrics.publish(tables, out)
 
 
 # ---- 9. The command line ---------------------------------------------------------------------------------------------
-
-
-def sample_command(args: Any) -> None:
-    if (args.graph is None) == (args.given is None) or (args.given and args.n):
-        raise data.Error('give either --graph "person left of dog" (with -n, if you like) or --given FILE')
-    model, out = load(args.checkpoint, args.device), data.out_folder(args.out, "ltnet-sample", args.given)
-    print(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {model.schema.name}")
-    if args.given:
-        graphs = data.read(args.given, geometry=False)
-    else:
-        graph, notes = fill_in(model, data.parse_graph(args.graph, model.schema))
-        print(*notes, sep="\n", end="\n" * bool(notes))
-        graphs = [graph] * (args.n or 4)
-    samples = generate(model, graphs, args.seed, **args.sampling)
-    broken = [(a, triple) for a, triple, holds in metrics.check_relations(samples) if not holds]
-    for a, triple in broken[:10]:
-        print(f"layout {a.id} does not satisfy: {data.describe(a, [triple])}")
-    if len(broken) > 10:
-        print(f"...and {len(broken) - 10:,} more relations are not satisfied")
-    texts, columns = ([data.describe(a) for a in samples[:12]], 1) if args.given else ([data.describe(graph)], 4)
-    data.write_samples(out, samples, model.schema, args.pictures, columns=columns, beside=texts, named=True)
 
 
 def begin(args: Any) -> tuple[data.Run, data.Dataset]:
@@ -634,7 +632,9 @@ def begin(args: Any) -> tuple[data.Run, data.Dataset]:
 def main() -> None:
     args = data.arguments(__doc__, Config, sampling=["temperature", "refine", "tries"], graphs=True)
     if args.command == "sample":
-        return sample_command(args)
+        model = load(args.checkpoint, args.device)
+        samples = data.graph_command(args, model.schema, partial(fill_in, model), partial(generate, model))
+        return metrics.print_broken(samples)
     run, dataset = begin(args)
     model = train(run, dataset)
     if run.rank == 0:

@@ -396,12 +396,14 @@ def relation(s: Tensor, o: Tensor) -> Tensor:
     Containment comes first. Otherwise the line between the centres decides, with the diagonals as the borders.
     """
     near, far = s[..., :2] - o[..., :2], s[..., :2] + s[..., 2:] - o[..., :2] - o[..., 2:]
-    dx, dy = (near + far).unbind(-1)
-    kind = torch.where((dx >= -dy) & ((dx > dy) | (dx == 0) & (dy == 0)), 1, torch.where(dy < 0, 2, 3))
-    kind = torch.where((dx < 0) & (dy.abs() <= -dx), 0, kind)
+    dx, dy = (near + far).unbind(-1)  # the offsets of the two corners add up to twice that of the centre
+    left, right, above, below, inside, surrounding = range(6)
+    kind = torch.where(dy < 0, above, below)
+    kind = torch.where((dx >= -dy) & ((dx > dy) | ((dx == 0) & (dy == 0))), right, kind)
+    kind = torch.where((dx < 0) & (dy.abs() <= -dx), left, kind)
     tie = 1e-6  # containment is strict, and edges that are equal must not come apart by rounding
-    kind = torch.where(((near > tie) & (far < -tie)).all(-1), 4, kind)
-    return torch.where(((near < -tie) & (far > tie)).all(-1), 5, kind)
+    kind = torch.where(((near > tie) & (far < -tie)).all(-1), inside, kind)
+    return torch.where(((near < -tie) & (far > tie)).all(-1), surrounding, kind)
 
 
 def check_relations(layouts: Layouts) -> list[tuple[data.Layout, tuple[int, str, int], bool]]:
@@ -412,6 +414,14 @@ def check_relations(layouts: Layouts) -> list[tuple[data.Layout, tuple[int, str,
     pairs = torch.from_numpy(data.flatten(layouts)[0])[np.array([(k + t[0], k + t[2]) for _, t, k in stated], int)]
     found = relation(*pairs.reshape(-1, 2, 4).unbind(1)).tolist()
     return [(a, t, data.RELATIONS[r] == data.fold(t[1])) for (a, t, _), r in zip(stated, found, strict=True)]
+
+
+def print_broken(layouts: Layouts) -> None:
+    broken = [(a, triple) for a, triple, holds in check_relations(layouts) if not holds]
+    for a, triple in broken[:10]:
+        print(f"layout {a.id} does not satisfy: {data.describe(a, [triple])}")
+    if len(broken) > 10:
+        print(f"...and {len(broken) - 10:,} more relations are not satisfied")
 
 
 def relation_accuracy(layouts: Layouts, kinds: Sequence[str] = data.RELATIONS) -> float:
@@ -438,6 +448,27 @@ def class_means(graphs: Layouts, train: Layouts) -> list[data.Layout]:
     means = {name: xywh[kind == k].mean(0) for name, k in names.items()}
     boxes = ([means.get(data.fold(c), (0.25, 0.25, 0.5, 0.5)) for c in a.labels] for a in graphs)
     return [replace(a, boxes=np.multiply(b, (a.width, a.height) * 2)) for a, b in zip(graphs, boxes, strict=True)]
+
+
+def masked_words(words: Tensor, hidden: Tensor, guesses: Tensor, train: Tensor) -> dict[str, dict[str, Any]]:
+    """How often one hidden word of each graph was guessed, beside always answering the commonest word in `train`.
+
+    `words` and `train` are (B, L, 4) word, object, sentence, part of it; `guesses` are (B, 3) word, object, part.
+    An object that another sentence names is far easier, so it counts apart.
+    """
+    word, obj, _, part = words[hidden].T
+    told = words[hidden.any(1)]
+    named = ((told[..., 1] == obj[:, None]) & (told[..., 3] > 0)).sum(1) > 1
+    kinds = {"word_named": (obj > 0) & named, "word_unnamed": (obj > 0) & ~named, "word_relation": obj == 0}
+    seen, _, _, role = train.unbind(-1)
+    commonest = torch.where(obj > 0, seen[role % 2 == 1].bincount().argmax(), seen[role == 2].bincount().argmax())
+
+    def percent(right: Tensor) -> float | str:
+        return 100 * right.float().mean().item() if len(right) else "no such word was masked"
+
+    ours, yardstick = ({k: percent((x == word)[m]) for k, m in kinds.items()} for x in (guesses[:, 0], commonest))
+    ours |= {"object_id": percent(guesses[:, 1] == obj), "part_of_pair": percent(guesses[:, 2] == part)}
+    return {"predictor": ours, "commonest word": yardstick}
 
 
 # ---- 6. Tables -------------------------------------------------------------------------------------------------------
@@ -496,10 +527,14 @@ def score(layouts: Layouts, real: Layouts, features: Callable[[Layouts], np.ndar
         few = [x[np.random.default_rng(0).permutation(len(x))[:10_000]] for x in (fake, true)]  # all pairs: cap it
         return frechet(fake, true), *precision_recall(few[0], few[1])
 
+    def faulty() -> int:  # a model's own samples come with the count of those that decoding had to put right
+        found = data.faults(data.flatten(layouts)[0], lines).values()
+        return int(sum(fault.sum() for fault in found)) + sum(a.mended for a in layouts)
+
     jobs: dict[str, Callable[[], Any]] = {
         "count reference_count": lambda: (len(layouts), len(real)),
         "elements": lambda: sum(map(len, layouts)) / max(1, len(layouts)),
-        "faulty": lambda: int(sum(m.sum() for m in data.faults(data.flatten(layouts)[0], lines).values())),
+        "faulty": faulty,
         "coverage": lambda: 100 * coverage(layouts, real),
     }
     if lines:
@@ -606,17 +641,17 @@ def evaluate(
     publish(tables, out)
 
 
-def evaluate_graphs(generate: Any, real: Layouts, dataset: data.Dataset, out: Path) -> dict[str, dict[str, Scores]]:
+def evaluate_graphs(generate: Any, real: Layouts, dataset: data.Dataset, out: Path, seed: int) -> dict[str, Any]:
     """End a run on scene graphs: draw and score `generate(graphs, seed, ...)`. Returns the table, for `publish`."""
     ways: dict[str, Any] = {"generated": {}, "unchecked": {"tries": 1}, "coarse": {"tries": 1, "coarse": True}}
-    made = {name: generate(real, 0, **how) for name, how in ways.items()}
-    columns = {name: graph_scores(made[name], real, again=generate(real, 1, **how)) for name, how in ways.items()}
-    made["most likely"] = generate(real, 0, temperature=0)
+    made = {name: generate(real, seed, **how) for name, how in ways.items()}
+    columns = {name: graph_scores(made[name], real, generate(real, seed + 1, **how)) for name, how in ways.items()}
+    made["most likely"] = generate(real, seed, temperature=0)
     yardsticks = {"most likely": made["most likely"], "class means": class_means(real, dataset.train), "real": real}
     columns |= {name: graph_scores(layouts, real) for name, layouts in yardsticks.items()}
     data.write(out / "samples.jsonl", made["generated"])
     style: Any = {"labels": dataset.schema.labels, "beside": [data.describe(a) for a in real[:5]], "named": True}
-    grids = {f"Generated, from {dataset.schema.name}": generate([a for a in real[:5] for _ in range(3)], 0)}
+    grids = {f"Generated, from {dataset.schema.name}": generate([a for a in real[:5] for _ in range(3)], seed)}
     data.draw(grids | {"Data": real[:5]}, out / "samples.png", columns=(3, 1), **style)
     grids = {"Coarse": made["coarse"][:5], "Refined": made["unchecked"][:5], "Most likely": made["most likely"][:5]}
     data.draw(grids, out / "refined.png", columns=1, **style)

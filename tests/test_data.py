@@ -193,6 +193,15 @@ def test_warping_keeps_pages_tidy():
     assert metrics.overlap(data.from_rows(warped, of)) == 0
 
 
+def test_boxes_that_decoding_puts_right_still_count_as_faults():
+    boxes = [[10, 10, 20, 20], [90, 10, 20, 20], [10, 10, -5, 20]]
+    rows = data.to_rows([data.Layout(list("abc"), boxes, 100, 100)], schema())
+    samples = data.from_rows(rows, schema())
+    data.write("a.jsonl", samples)
+    assert [metrics.score(x, x)["faulty"] for x in (samples, data.read("a.jsonl"))] == [2, 0]
+    assert data.gc.isenabled()
+
+
 def test_order_ignores_how_elements_were_listed():
     rng, of = np.random.default_rng(0), schema(slots=8)
     for what in "labels", "sizes", "boxes":

@@ -63,7 +63,20 @@ def test_only_the_paper_feeds_back_at_high_noise(case):
     assert same == (model.cfg.feedback_below < 1)
 
 
-@pytest.mark.parametrize("name", "class_codes encode boxes_of decode hints make_batch generate Muon train".split())
+def test_with_nothing_to_feed_back_one_pass_equals_the_turns(case):
+    model, x, _, known, _ = case
+    model.cfg.feedback_below, given = 0.5, x.where(known, torch.nan)
+    _, estimate = next(dolfin_ar.denoise(model, given, model.cfg, torch.Generator().manual_seed(1)))
+    start = x.where(known, torch.randn(x.shape, generator=torch.Generator().manual_seed(1)))
+    limit = torch.tensor([model.cfg.box_scale] * 4 + [1.0] * 12)
+    turns = dolfin_ar.predict(model, start, torch.tensor([100]), known, limit)
+    torch.testing.assert_close(estimate, turns, atol=1e-3, rtol=1e-3)
+
+
+SHARED = "class_codes encode boxes_of decode hints segment_hints make_batch ddim_step generate trajectory Muon train"
+
+
+@pytest.mark.parametrize("name", SHARED.split())
 def test_what_the_two_files_repeat_is_word_for_word(name):
     ours, theirs = (inspect.getsource(getattr(module, name)) for module in (dolfin, dolfin_ar))
     assert ours.split() == theirs.replace("DolfinAR", "Dolfin").split()

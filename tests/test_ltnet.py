@@ -183,3 +183,15 @@ def test_presets_and_ablations_run(command, flags):
     scores = json.loads(Path("run/metrics.json").read_text())
     assert scores["real_relation_accuracy"] == 100 and 0 < scores["miou"] < 1
     assert (scores["coarse_miou"] == pytest.approx(scores["unchecked_miou"], abs=1e-5)) == ("refiner-layers" in flags)
+
+
+def test_the_words_of_a_sentence_and_their_quiz():
+    model = ltnet.load(device="cpu")
+    words = ltnet.to_words(ltnet.to_graphs([data.parse_graph("person left of dog", model.schema)] * 2, model))
+    assert [model.words[i] for i in words[0, :, 0]] == ["person", "dog", "person", "left of", "dog"]
+    assert words[0, :, 1:].T.tolist() == [[1, 2, 1, 0, 2], [0, 0, 1, 1, 1], [0, 0, 1, 2, 3]]
+    hidden = torch.arange(5) == torch.tensor([[2], [3]])  # "person" in one graph, "left of" in the other
+    guesses = words[hidden][:, [0, 1, 3]] + torch.tensor([[0, 0, 0], [1, 0, 1]])
+    scores = metrics.masked_words(words, hidden, guesses, words)["predictor"]
+    assert [scores[key] for key in ("word_unnamed", "word_relation", "object_id", "part_of_pair")] == [100, 0, 100, 50]
+    assert isinstance(scores["word_named"], str)  # the roll call does not count as another sentence

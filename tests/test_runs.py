@@ -61,6 +61,15 @@ def test_an_interrupted_run_ends_like_a_straight_one(module, preset, train, comm
     assert Path("broken/samples.jsonl").read_text() == Path("straight/samples.jsonl").read_text()
 
 
+@every
+def test_a_run_of_format_1_resumes(module, command):
+    """These files were written by version 0.1.0, and are never written again."""
+    Path("run").mkdir()
+    shutil.copy(ROOT / f"tests/format1/{module.__name__}.pt", "run/model.pt")
+    assert "from step 3" in command(module, "--resume --out run")
+    assert data.read_checkpoint("run", None)["training"]["step"] == 5
+
+
 def test_earlier_runs_are_safe(train, command):
     train(dolfin, "--steps 2")
     first = Path("runs/dolfin-pages/model.pt").read_bytes()
@@ -254,8 +263,12 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(module, preset, monke
             x0, known = module.make_batch(batch, model, None, 0.1)
             module.diffusion_loss(model, model, x0, known, None).backward()
             module.Muon([model.embed.weight]).step()
-            steps = module.denoise(model, x0, cfg, None)
-            assert module.decode([next(steps), next(steps)][1][0], model, known[..., 0]).is_meta
+            if module is dolfin:
+                steps = module.denoise(model, x0, cfg, None)
+                x, _ = [next(steps), next(steps)][1]
+            else:  # its sampler does read the level, to choose between one pass and turns
+                x = module.predict(model, x0, torch.ones(1, dtype=torch.long, device="meta"), known, x0[0, 0])
+            assert module.decode(x, model, known[..., 0]).is_meta
     assert sum(p.grad is not None for p in model.parameters()) > 20
 
 
@@ -268,3 +281,20 @@ def test_a_run_moves_between_gpu_and_cpu(module, flags, train, command, monkeypa
         train(module, f"--steps 20 --out run --device cuda {flags}")
     assert "on cpu" in command(module, "--resume --out run --device cpu")
     assert len(module.generate(module.load("run", "cuda"), ["text above title"] if module is ltnet else 1)) == 1
+
+
+@every
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_replayed_steps_are_the_plain_steps(module, train, monkeypatch, float32):
+    losses, replay = {True: [], False: []}, data.Run.replay
+
+    def watched(run, *args):
+        run.recording = run.out.name == "replayed"
+        losses[run.recording].append(replay(run, *args))
+        return losses[run.recording][-1]
+
+    monkeypatch.setattr(data.Run, "replay", watched)
+    for name in "replayed", "plain":
+        train(module, f"--steps 30 --out {name} --device cuda")
+    assert len(losses[True]) == 30
+    torch.testing.assert_close(losses[True], losses[False], atol=0, rtol=2e-3)

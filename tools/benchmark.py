@@ -75,16 +75,22 @@ def alone(job: Callable[..., None], *args: Any) -> None:
 
 def timed_steps(run: data.Run, found: dict[str, float], *_: Any, **__: Any) -> Iterator[float]:
     """In place of Run.steps: count the arithmetic of a step and time it, with no reports in between."""
-    with FlopCounterMode(display=False) as counter:
-        for step in range(8):  # LT-Net's steps differ in size
-            run.step = step
+
+    def eight() -> Iterator[float]:  # LT-Net's steps differ in size, so we repeat the same eight
+        for run.step in range(8):
             yield 0.6
-    start = time.perf_counter()
-    while run.step % 8 != 7 or time.perf_counter() - start < 4:
-        run.step += 1
-        yield 0.6
-    run.losses[-1].item()  # waits for a GPU to finish
-    found |= {"flops": counter.get_total_flops() / 8, "seconds": (time.perf_counter() - start) / (run.step - 7)}
+        run.losses[-1].item()  # waits for a GPU to finish
+
+    recording, run.recording = run.recording, False  # the counter sees neither replayed nor compiled kernels
+    with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+        yield from eight()
+    run.recording = recording
+    yield from eight() if recording or run.compile else ()  # recording and compiling happen once, and are not timed
+    start, steps = time.perf_counter(), 0
+    while time.perf_counter() - start < 4:
+        yield from eight()
+        steps += 8
+    found |= {"flops": counter.get_total_flops() / 8, "seconds": (time.perf_counter() - start) / steps}
 
 
 def measure_model(name: str, flags: list[str]) -> None:
@@ -100,11 +106,12 @@ def measure_model(name: str, flags: list[str]) -> None:
     step: dict[str, float] = {}
     run.steps, run.say = partial(timed_steps, run, step), lambda text: None
     model = module.train(run, dataset)
-    many = 1000 if run.cfg.width < 512 or run.device.type == "cuda" else 32
+    many = 4096 if run.device.type == "cuda" else 1000 if run.cfg.width < 512 else 32
     requests = [module.with_relations(model, dataset.train[:n]) if name == "ltnet" else n for n in (1, many)]
     one, batch = (seconds(partial(module.generate, model, request)) for request in requests)
-    x = torch.ones(2048, 2048, device=run.device, dtype=torch.bfloat16 if data.fast_bfloat16(run.device) else None)
-    share = step["flops"] / step["seconds"] / (2 * 2048**3 / seconds(lambda: x @ x, 0.5))
+    side = 8192 if run.device.type == "cuda" else 2048
+    x = torch.randn(side, side, device=run.device, dtype=torch.bfloat16 if data.fast_bfloat16(run.device) else None)
+    share = step["flops"] / step["seconds"] / (2 * side**3 / seconds(lambda: x @ x, 0.5))
     rates = (f"{rate:,.{int(rate < 100)}f}" for rate in (run.cfg.batch / step["seconds"], 1 / one, many / batch))
     size = sum(p.numel() for p in model.parameters()) / 1e6
     row(name, flags[1], f"{size:.1f} M", *rates, f"{picture:.1f} s", peak_memory(), f"{share:.0%}")
