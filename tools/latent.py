@@ -49,9 +49,9 @@ def main() -> None:
     tokens = encode(data.to_rows(dataset.train, dataset.schema), dolfin.Dolfin(run.cfg, dataset.schema))
     encoder, decoder = autoencoder(tokens.flatten(0, 1).to(run.device), 2 * (run.cfg.steps or 2000))
     dolfin.encode = lambda rows, model: encoder(encode(rows, model))
-    dolfin.decode = lambda tokens, model, filled: decode(decoder(tokens), model, filled)
+    dolfin.decode = lambda tokens, model, filled=None: decode(decoder(tokens), model, filled)
     model = dolfin.train(run, dataset)
-    metrics.evaluate(partial(dolfin.generate, model), dataset, run.out, conditions=False)
+    metrics.evaluate(partial(dolfin.generate, model, seed=run.cfg.seed), dataset, run.out, conditions=False)
 
 
 if __name__ == "__main__":
