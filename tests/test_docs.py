@@ -19,6 +19,7 @@ import ablate
 import benchmark
 import data
 import image_fid
+import pictures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -46,7 +47,7 @@ def test_page(page, command, stand_ins):
             name = Path(script).stem
             if name in TINY and "sample" not in args:
                 args += [*TINY[name].split(), "--minutes", "0", "--steps", "2"]
-            assert command(importlib.import_module(name), "", *args) or name == "pictures"
+            assert command(importlib.import_module(name), "", *args)
 
 
 def test_the_exercises_edit_lines_that_exist():
@@ -62,8 +63,16 @@ def test_ablations(command, stand_ins, monkeypatch):
             module = importlib.import_module(Path(sys.argv[0]).stem.replace("latent", "dolfin"))
             settings.add((sys.argv[0], repr(module.begin(data.arguments(None, module.Config, []))[0].cfg)))
         assert len(settings) == len(rows)  # every row is accepted, and differs from the others
+    assert ablate.cell([1.0, 2.0, 3.0]) == "2.00 ± 1.00" and ablate.cell([0.25]) == "0.250"
     assert "| MLP latents |" in command(ablate, f"latent --out study --steps 2 {TINY['dolfin']}")
     assert Path("study/latent.png").exists()
+
+
+def test_the_manual_s_pictures_are_drawn_again(command, stand_ins):
+    command(pictures, "pretrained --out new")
+    command(pictures, f"learning --out new --steps 31 {TINY['dolfin']}")
+    drawn = {f.name for f in Path("new").iterdir()}
+    assert len(drawn) == 7 and drawn <= {f.name for f in (ROOT / "docs").iterdir()}
 
 
 def test_benchmark(command, stand_ins, capsys, monkeypatch):
