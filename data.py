@@ -24,6 +24,7 @@ import threading
 import time
 import unicodedata
 import warnings
+import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -241,6 +242,9 @@ def load_tensors(path: Path, stand_ins: Sequence[Any] = ()) -> Any:
     with path.open("rb") as file, torch.serialization.safe_globals(list(stand_ins)), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
+            if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch ignores the file's checksums
+                raise ValueError
+            file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
         except Exception:  # a damaged file can fail anywhere in the unpickler, with any exception
             raise Error(f"{path}: cut short, damaged, or not the kind of .pt file that is needed here") from None
@@ -501,7 +505,8 @@ def fetch(source: str) -> tuple[str, dict[str, list[Layout]]]:
     if path.is_dir() and found:
         raise Error(f"{path}: expected one layout file, or one each of train.*, val.* and test.*")
     if name in NAMED:
-        raise Error(f"no {name} in {path}. Get it from {NAMED[name][1]}, then: python tools/prepare.py {name} DOWNLOAD")
+        how = f"Get it from {NAMED[name][1]}, then in a clone: python tools/prepare.py {name} DOWNLOAD"
+        raise Error(f"no {name} in {path}. {how}")
     raise Error(f"{source}: no such layout file, folder or data set (names: {', '.join([*BUILT_IN, *NAMED])})")
 
 
@@ -873,6 +878,7 @@ def draw(
         ax.set_axis_off()
         corners, caption = np.array([[0, 1], [2, 1], [2, 3], [0, 3]]), iter(captions)
         for g, (title, grid) in enumerate(grids.items()):
+            title = title.encode(errors="surrogateescape").decode(errors="replace")  # a file's name is any bytes
             ax.text(starts[g], -0.06, title, size=11, weight="bold")
             for i, a in enumerate(grid):
                 origin = pitch * (i % wide[g], i // wide[g]) + (starts[g], 0)
@@ -1015,14 +1021,25 @@ def arguments(doc: str | None, config: type, sampling: list[str], graphs: bool =
         if command == "train" or f.name in sampling:
             default = f.default if command == "train" else "the checkpoint's"
             add("--" + f.name.replace("_", "-"), help=f"{f.metadata['help']} (default: {default})", **kind)
-    args = parser.parse_args(sys.argv[1 + (command == "sample") :], argparse.Namespace(command=command))
+    args, unknown = parser.parse_known_args(sys.argv[1 + (command == "sample") :], argparse.Namespace(command=command))
+    if unknown:
+        hint = " (to sample, the first word must be `sample`)" * (command == "train")
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     args.sampling = {name: getattr(args, name) for name in sampling if getattr(args, name) is not None}
     return args
 
 
+def start_sampling(name: str, args: argparse.Namespace, schema: Schema) -> Path:
+    """Say which weights are used, and return the folder for the samples."""
+    out = out_folder(args.out, f"{name}-sample", args.given)
+    if (out / "model.pt").exists() and (out / "loss.png").exists():
+        raise Error(f"{out} holds a run, whose samples would be replaced: choose another --out")
+    print(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {schema.name}")
+    return out
+
+
 def sample_command(name: str, args: argparse.Namespace, schema: Schema, generate: Callable[..., list[Layout]]) -> None:
     """`sample` for the Dolfin models: read the request, call `generate`, write and draw the results."""
-    out = out_folder(args.out, f"{name}-sample", args.given)
     if bool(args.given) != bool(args.keep) or (args.given and (args.n or args.labels is not None)):
         raise Error("--given FILE goes with --keep labels|sizes|boxes, and without -n or --labels")
     labels = [label.strip() for label in (args.labels or "").split(",") if label.strip()]
@@ -1034,7 +1051,7 @@ def sample_command(name: str, args: argparse.Namespace, schema: Schema, generate
         if args.keep != "labels":
             check_units(layouts, args.given)
         requests = keep(layouts, args.keep)
-    print(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {schema.name}")
+    out = start_sampling(name, args, schema)
     samples = generate(
         requests, complete=args.keep == "boxes" or not (labels or args.given), seed=args.seed, **args.sampling
     )
@@ -1047,8 +1064,7 @@ def graph_command(args: argparse.Namespace, schema: Schema, fill_in: Any, genera
     """`sample` for scene graphs: read them, `fill_in` any [MASK], call `generate`, write and draw the results."""
     if (args.graph is None) == (args.given is None) or (args.given and args.n):
         raise Error('give either --graph "person left of dog" (with -n, if you like) or --given FILE')
-    out = out_folder(args.out, "ltnet-sample", args.given)
-    print(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {schema.name}")
+    out = start_sampling("ltnet", args, schema)
     if args.given:
         graphs = read(args.given, geometry=False)
     else:
@@ -1094,6 +1110,8 @@ def out_folder(out: Path | None, name: str, source: str | Path | None = None, la
     """`out`, or else the first unused of runs/NAME, runs/NAME-2, ... (with `latest`, the last used one)."""
     if out and source and Path(source).resolve() in [out.resolve() / f"{f}.jsonl" for f in ("samples", "layouts")]:
         raise Error(f"the results could replace {source}: choose another --out")
+    if out and out.is_file():
+        raise Error(f"--out needs a folder, and {out} is a file")
     if out:
         return out
     used = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", f.name) for f in Path("runs").glob("*"))
@@ -1103,10 +1121,11 @@ def out_folder(out: Path | None, name: str, source: str | Path | None = None, la
 
 def read_checkpoint(path: str | Path | None, model: str | None) -> dict[str, Any]:
     """A model's checkpoint: a run's model.pt or its folder, or with no path, the pretrained weights."""
+    hint = "" if path else "; give --checkpoint, or copy pretrained/ from the repository"
     path = Path(path or Path(__file__).with_name("pretrained") / f"{model}.pt")
     path = path / "model.pt" if path.is_dir() else path
     if not path.is_file():
-        raise Error(f"{path}: no such checkpoint")
+        raise Error(f"{path}: no such checkpoint{hint}")
     saved = load_tensors(path)
     if not isinstance(saved, dict) or not {"format", "model", "config", "schema", "weights"} <= saved.keys():
         raise Error(f"{path} is not a checkpoint of this project")
@@ -1126,6 +1145,9 @@ def load_model(path: str | Path | None, name: str, network: Any, config: Any, de
         model.load_state_dict(saved["weights"])
     except (TypeError, RuntimeError):
         raise Error(f"{path or 'pretrained/'} does not fit the network in {name}.py: was the code edited?") from None
+    # Linux's allocator hands back, and faults in again, any block larger than it has yet seen freed. So free a large
+    # one: sampling on a CPU is then about 1.5 times as fast.
+    torch.empty(30_000_000, dtype=torch.uint8)
     return model.to(pick_device(device)).eval().requires_grad_(False)
 
 

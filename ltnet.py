@@ -619,7 +619,7 @@ def begin(args: Any) -> tuple[data.Run, data.Dataset]:
     run = data.Run("ltnet", Config, PAPER, args, "scenes", {"slots": 8, "fewest": 3, "min_area": 0.02} if coco else {})
     cfg, dataset = run.cfg, data.load(run.source, run.cfg.slots, run.cfg.fewest, run.cfg.min_area, run.cfg.sentences)
     if dataset.schema.lines or dataset.schema.slots > 64:
-        raise data.Error(f"{run.source}: LT-Net lays out boxes, at most 64 a scene (see --slots)")
+        raise data.Error(f"{run.source}: LT-Net lays out boxes, not segments, and at most 64 a scene (see --slots)")
     stated = [len(a.relations) for a in dataset.train + dataset.val + dataset.test if a.relations]
     own = f"the data's own relations, which {len(stated):,} layouts state"
     dataset.report += f"\n  learning {own if stated else 'the six geometric relations, drawn from the boxes'}"

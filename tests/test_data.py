@@ -202,6 +202,11 @@ def test_boxes_that_decoding_puts_right_still_count_as_faults():
     assert data.gc.isenabled()
 
 
+def test_a_title_from_a_file_name_of_any_bytes():
+    fig = data.draw({"donn\udcc3\udca9es caf\udce9": make("synthetic", 1)}, "a.png")
+    assert fig.axes[0].texts[0].get_text() == "données caf\ufffd"
+
+
 def test_order_ignores_how_elements_were_listed():
     rng, of = np.random.default_rng(0), schema(slots=8)
     for what in "labels", "sizes", "boxes":

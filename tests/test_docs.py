@@ -66,6 +66,8 @@ def test_ablations(command, stand_ins, monkeypatch):
     assert ablate.cell([1.0, 2.0, 3.0]) == "2.00 ± 1.00" and ablate.cell([0.25]) == "0.250"
     assert "| MLP latents |" in command(ablate, f"latent --out study --steps 2 {TINY['dolfin']}")
     assert Path("study/latent.png").exists()
+    with pytest.raises(data.Error, match="does not save its autoencoder"):
+        command(importlib.import_module("latent"), "sample")
 
 
 def test_the_manual_s_pictures_are_drawn_again(command, stand_ins):

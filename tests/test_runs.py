@@ -83,6 +83,13 @@ def test_earlier_runs_are_safe(train, command):
     ]:
         with pytest.raises(data.Error, match=message):
             train(dolfin, f"--out runs/dolfin-pages {flags}")
+    for module, line in (dolfin, "sample"), (ltnet, "sample --graph cat"):
+        with pytest.raises(data.Error, match="samples would be replaced"):
+            command(module, f"{line} --out runs/dolfin-pages")
+    with pytest.raises(data.Error, match="is a file"):
+        train(dolfin, "--out other.jsonl")
+    with pytest.raises(data.Error, match="name the file to write"):
+        command(export, "runs/dolfin-pages other.jsonl")
     with pytest.raises(data.Error, match="could not be resumed"):
         command(export, "runs/dolfin-pages/model.pt runs/dolfin-pages/model.pt")
     assert Path("runs/dolfin-pages/model.pt").read_bytes() == first
@@ -138,12 +145,14 @@ class Trap:
 def test_wrong_checkpoints():
     whole = (ROOT / "pretrained/dolfin.pt").read_bytes()
     Path("cut.pt").write_bytes(whole[: len(whole) // 2])
+    Path("holed.pt").write_bytes(whole[:500_000] + bytes(100) + whole[500_100:])
     saved = data.read_checkpoint(None, "dolfin")
     contents = {"trap": Trap(), "list": [1], "new": saved | {"format": 2}, "edited": saved | {"weights": {}}}
     for name, content in contents.items():
         torch.save(content, f"{name}.pt")
     for path, message in {
         "cut.pt": "cut short",
+        "holed.pt": "damaged",
         "trap.pt": "not the kind",
         "list.pt": "not a checkpoint",
         "new.pt": "format 2",

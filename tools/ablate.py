@@ -10,7 +10,7 @@
     python tools/ablate.py undo-ltnet     our default, with each departure from LT-Net undone alone
 
 Each row is an ordinary command, which is printed, and takes about a minute. To try an idea, add a row.
-Any other flags go to every row.
+Any other flags go to every row: --steps sets the budget.
 """
 
 import argparse

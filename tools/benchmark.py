@@ -154,6 +154,8 @@ def measure_scores(source: str, copies: int) -> None:
 def scores(args: argparse.Namespace) -> None:
     halves = "MaxIoU, halves", "Coverage, halves", "Copy check, halves"
     header("Layouts", "Read .jsonl", "Read COCO", "Load", "Alignment", "Overlap", "DocSim", *halves, "Peak memory")
+    if data.load(args.dataset).schema.lines:
+        raise data.Error(f"these scores are for boxes, and {args.dataset} holds line segments")
     for copies in 1, 10:
         alone(measure_scores, args.dataset, copies)
 

@@ -17,6 +17,8 @@ def main() -> None:
     parser.add_argument("target", type=Path)
     args = parser.parse_args()
     saved = data.read_checkpoint(args.checkpoint, None)
+    if args.target.is_dir() or (args.target.exists() and args.target.suffix.lower() != ".pt"):
+        raise data.Error(f"{args.target} exists, and is not a .pt file: name the file to write")
     if args.target.exists() and "training" in data.read_checkpoint(args.target, None):
         raise data.Error(f"{args.target} is a run's own checkpoint, and could not be resumed afterwards")
     saved.pop("training", None)

@@ -1,6 +1,6 @@
 """Dolfin's own FID: the Frechet distance between Inception features of pictures of layouts.
 
-    pip install timm
+    pip install timm        best in an environment of its own: it brings torchvision, which may replace your torch
     python tools/image_fid.py runs/dolfin-publaynet/samples.jsonl real.jsonl
     python tools/image_fid.py generated_images/ real_images/
 
@@ -28,7 +28,7 @@ def inception(device: torch.device) -> Callable[[torch.Tensor], torch.Tensor]:
     try:
         import timm
     except ImportError:
-        raise data.Error("this script needs timm: pip install timm") from None
+        raise data.Error("this script needs timm: pip install timm (which may also replace torch)") from None
     net = timm.create_model("inception_v3.tv_in1k", pretrained=True, num_classes=0).to(device).eval()
     mean, std = (torch.tensor(net.pretrained_cfg[key], device=device)[:, None, None] for key in ("mean", "std"))
     return lambda x: net((x.to(device) - mean) / std).cpu()

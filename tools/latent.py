@@ -41,9 +41,10 @@ def autoencoder(tokens: Tensor, steps: int) -> tuple[nn.Module, nn.Module]:
 
 
 def main() -> None:
-    run = data.Run(
-        "latent", dolfin.Config, dolfin.PAPER, data.arguments(__doc__, dolfin.Config, []), "synthetic", NO_MEANING
-    )
+    args = data.arguments(__doc__, dolfin.Config, [])
+    if args.command == "sample":
+        raise data.Error("this example does not save its autoencoder, so it samples only at the end of its run")
+    run = data.Run("latent", dolfin.Config, dolfin.PAPER, args, "synthetic", NO_MEANING)
     dataset = data.load(run.source, run.cfg.slots)
     encode, decode = dolfin.encode, dolfin.decode
     tokens = encode(data.to_rows(dataset.train, dataset.schema), dolfin.Dolfin(run.cfg, dataset.schema))

@@ -56,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--graph", required=True)
     parser.add_argument("--checkpoint", type=Path, help="a run's model.pt (default: the pretrained weights)")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=data.between(0, 2**31), default=0)
     parser.add_argument("--out", type=Path, help="folder for the pictures (default: a new one under runs/)")
     args = parser.parse_args()
     model, out = ltnet.load(args.checkpoint, "cpu"), data.out_folder(args.out, "ltnet-pictures")
