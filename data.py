@@ -1045,13 +1045,12 @@ def sample_command(name: str, args: argparse.Namespace, schema: Schema, generate
     labels = [label.strip() for label in (args.labels or "").split(",") if label.strip()]
     if args.labels is not None and not labels:
         raise Error('--labels is empty; write it like "title,text,text,figure"')
-    requests = [Layout(labels)] * (args.n or 12)
+    out, requests = start_sampling(name, args, schema), [Layout(labels)] * (args.n or 12)
     if args.given:
         layouts = read(args.given, geometry=args.keep != "labels")
         if args.keep != "labels":
             check_units(layouts, args.given)
         requests = keep(layouts, args.keep)
-    out = start_sampling(name, args, schema)
     samples = generate(
         requests, complete=args.keep == "boxes" or not (labels or args.given), seed=args.seed, **args.sampling
     )

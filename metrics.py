@@ -267,7 +267,7 @@ def coverage(generated: Layouts, real: Layouts) -> float:
 def nearest_training(layouts: Layouts, train: Layouts) -> float:
     """The copy check: the median distance, in grid features, from a layout to the nearest training layout."""
     if not train:
-        raise NotApplicable("needs training layouts apart from the reference (for metrics.py: --train)")
+        raise NotApplicable("needs the training layouts, apart from the reference (for metrics.py: --train)")
     need(1, layouts)
     if train[0].lines is not None:  # drawings are mirrored in training, and a mirrored copy is a copy
         train = [*train, *(replace(a, lines=a.lines * (-1, 1, -1, 1) + (a.width, 0) * 2) for a in train)]
