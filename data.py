@@ -1186,7 +1186,6 @@ class Run:
         self.step, self.seconds, self.history = 0, 0.0, list[list[float]]()  # history: step, loss, held-out loss
         self.losses: list[Tensor] = []  # since the last report; they stay on the device, so no step waits for it
         self.rng, self.agreed = torch.Generator(self.device), torch.zeros(2, dtype=torch.float64)
-        self.recording, self.records = self.device.type == "cuda" and self.world == 1, dict[Any, Any]()
         torch.manual_seed(self.cfg.seed)
 
     def say(self, text: str) -> None:
@@ -1271,31 +1270,6 @@ class Run:
                 signal.signal(number, handler)
             if self.world > 1:
                 dist.destroy_process_group()
-
-    def replay(self, gradients: Callable[..., Tensor], *args: Any) -> Tensor:
-        """Call `gradients(*args)`. On one GPU, record its kernels as a CUDA graph, and from then on replay that.
-
-        A step is a thousand tiny kernels, and Python takes longer to launch each than the GPU takes to run it.
-        """
-        if not self.recording:
-            return gradients(*args)
-        weights = list(self.parts["network"].parameters())
-        if args not in self.records:
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                gradients(*args)  # a rehearsal: libraries set themselves up on first use, which cannot be recorded
-            graph.register_generator_state(self.rng)  # so that each replay draws fresh random numbers
-            pool = next((other.pool() for other, _, _ in self.records.values()), None)  # graphs share their memory
-            with torch.cuda.graph(graph, pool):
-                loss = gradients(*args)
-            self.records[args] = graph, loss, [p.grad for p in weights]
-            self.rng.manual_seed(self.rng.initial_seed())  # take back the rehearsal's draws
-        graph, loss, grads = self.records[args]
-        graph.replay()  # it writes its results to the same tensors every time
-        for p, grad in zip(weights, grads, strict=True):
-            p.grad = grad
-        return loss.clone()
 
     def report(self, held_out: Callable[[], float], preview: Callable[[], list[Layout]]) -> None:
         loss, self.losses = torch.stack(self.losses).mean().item(), []

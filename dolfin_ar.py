@@ -542,28 +542,25 @@ def train(run: data.Run, dataset: data.Dataset) -> DolfinAR:
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
     # Under torchrun, each process draws its own batches and the gradients are averaged on the way back.
     network: Any = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False) if run.world > 1 else model
-    network = torch.compile(network) if run.compile else network
-
-    def gradients() -> Tensor:
-        """Draw a batch, and leave the gradient of its loss in each weight's .grad."""
-        pick = torch.randint(size, (cfg.batch,), generator=run.rng, device=device)
-        loss = diffusion_loss(model, network, *make_batch(rows[pick], model, run.rng, warp), run.rng)
-        model.zero_grad()
-        loss.backward()
-        return loss.detach()
+    # "reduce-overhead" replays CUDA graphs: launching many small kernels is what bounds a small network on a GPU.
+    network = torch.compile(network, mode="reduce-overhead") if run.compile else network
 
     def held_out_loss() -> float:
         rng = torch.Generator(device).manual_seed(0)  # the same noise every time, so that the curve is smooth
         return diffusion_loss(average, average, *make_batch(held_out, average, rng), rng).item()
 
     for done in run.steps(held_out_loss, preview=lambda: generate(average, 8)):  # it reports and saves between steps
-        run.losses.append(run.replay(gradients))  # just gradients(), but on a GPU it is recorded once and replayed
+        pick = torch.randint(size, (cfg.batch,), generator=run.rng, device=device)
+        loss = diffusion_loss(model, network, *make_batch(rows[pick], model, run.rng, warp), run.rng)
+        model.zero_grad()
+        loss.backward()
         for optimiser in optimisers.values():
             for group in optimiser.param_groups:  # warm up, hold, then (departure) fall in a straight line to zero
                 group["lr"] = cfg.lr * min(1, (run.step + 1) / 30, (1 - done) / max(cfg.decay, 1e-9))
             optimiser.step()
         with torch.no_grad():  # Departure: average the weights, over about the last twentieth of the run so far
             torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (run.step + 1)))
+        run.losses.append(loss.detach())
     return average
 
 

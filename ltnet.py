@@ -539,16 +539,7 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
     network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if run.world > 1 else model
     for layer in [*model.encoder, model.decoder, *model.refiner] if run.compile else []:
-        layer.compile(dynamic=True)  # by layer: the shapes change from call to call
-
-    def gradients(group: int, pretraining: bool) -> Tensor:
-        """Draw a batch from one group, and leave the gradient of its loss in each weight's .grad."""
-        index = torch.randint(len(groups[group].labels), (cfg.batch,), generator=run.rng, device=device)
-        total = network(vary(Graphs(*(x[index] for x in groups[group])), model, run.rng), pretraining, run.rng)
-        model.zero_grad()
-        total.backward()
-        nn.utils.clip_grad_norm_(weights, 1.0)  # a narrow Gaussian that misses has a huge gradient
-        return total.detach()
+        layer.compile(dynamic=True)  # by layer, and with no CUDA graphs: the shapes change from call to call
 
     @torch.no_grad()
     def held_out_loss() -> float:
@@ -561,8 +552,12 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
         if cfg.dropout:
             torch.manual_seed(run.rng.initial_seed() + 2**30)  # dropout has no generator of its own
         # Strides of the golden ratio visit every group equally often, with no runs of short graphs or of long ones.
-        group, pretraining = int(run.step * 0.618 % 1 * len(groups)), done < cfg.pretrain
-        run.losses.append(run.replay(gradients, group, pretraining))  # on a GPU, it is recorded once and replayed
+        group, pretraining = groups[int(run.step * 0.618 % 1 * len(groups))], done < cfg.pretrain
+        index = torch.randint(len(group.labels), (cfg.batch,), generator=run.rng, device=device)
+        total = network(vary(Graphs(*(x[index] for x in group)), model, run.rng), pretraining, run.rng)
+        model.zero_grad()
+        total.backward()
+        nn.utils.clip_grad_norm_(weights, 1.0)  # a narrow Gaussian that misses has a huge gradient
         # In each stage the learning rate rises (for a fifth, then for a tenth, of it) and falls in a straight line.
         through = done / cfg.pretrain if pretraining else (done - cfg.pretrain) / (1 - cfg.pretrain)
         warm = 0.2 if pretraining else 0.1
@@ -571,6 +566,7 @@ def train(run: data.Run, dataset: data.Dataset) -> LTNet:
         adamw.step()
         with torch.no_grad():  # Departure: the average looks back over about the last twentieth of the run so far
             torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (run.step + 1)))
+        run.losses.append(total.detach())
     return average
 
 

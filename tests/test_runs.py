@@ -290,20 +290,3 @@ def test_a_run_moves_between_gpu_and_cpu(module, flags, train, command, monkeypa
         train(module, f"--steps 20 --out run --device cuda {flags}")
     assert "on cpu" in command(module, "--resume --out run --device cpu")
     assert len(module.generate(module.load("run", "cuda"), ["text above title"] if module is ltnet else 1)) == 1
-
-
-@every
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_replayed_steps_are_the_plain_steps(module, train, monkeypatch, float32):
-    losses, replay = {True: [], False: []}, data.Run.replay
-
-    def watched(run, *args):
-        run.recording = run.out.name == "replayed"
-        losses[run.recording].append(replay(run, *args))
-        return losses[run.recording][-1]
-
-    monkeypatch.setattr(data.Run, "replay", watched)
-    for name in "replayed", "plain":
-        train(module, f"--steps 30 --out {name} --device cuda")
-    assert len(losses[True]) == 30
-    torch.testing.assert_close(losses[True], losses[False], atol=0, rtol=2e-3)

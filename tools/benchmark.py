@@ -81,11 +81,8 @@ def timed_steps(run: data.Run, found: dict[str, float], *_: Any, **__: Any) -> I
             yield 0.6
         run.losses[-1].item()  # waits for a GPU to finish
 
-    recording, run.recording = run.recording, False  # the counter sees neither replayed nor compiled kernels
-    with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter:
         yield from eight()
-    run.recording = recording
-    yield from eight() if recording or run.compile else ()  # recording and compiling happen once, and are not timed
     start, steps = time.perf_counter(), 0
     while time.perf_counter() - start < 4:
         yield from eight()
