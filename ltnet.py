@@ -221,7 +221,7 @@ class Mixture:
     def kl(self, unit: float) -> Tensor:
         """Equation 4: sum_i KL(N(mu_i, sigma_i, rho_i) || N(mu_i, unit^2 I)). It pulls each spread towards `unit`.
 
-        Without it, a Gaussian could shrink onto one training box, for a likelihood as high as it likes.
+        It keeps a Gaussian from shrinking onto one training box, as our floor on sigma also does.
         The paper says "unit variance". If the unit is the page, as in its preset, that asks for very wide Gaussians.
         """
         sigma = self.sigma / unit
