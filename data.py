@@ -1178,9 +1178,9 @@ class Run:
             asked, self.source = self.saved["config"], args.dataset or self.saved["training"]["source"]
         self.cfg = config(**dict(usual) | asked)
         out_folder(self.out, model, self.source)
-        if args.out and not self.saved and "RANK" not in os.environ and (self.out / "model.pt").exists():
-            raise Error(self.TAKEN.format(self.out))  # `claim` decides, but large data need not be read first
         self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        if args.out and not self.saved and self.world == 1 and (self.out / "model.pt").exists():
+            raise Error(self.TAKEN.format(self.out))  # `claim` decides, but large data need not be read first
         if self.world > 1:
             dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
         self.step, self.seconds, self.history = 0, 0.0, list[list[float]]()  # history: step, loss, held-out loss

@@ -429,10 +429,7 @@ def denoise(model: DolfinAR, given: Tensor, cfg: Config, rng: torch.Generator) -
     labelled, sized = (known[..., part].all((1, 2), keepdim=True) for part in (CLASS, SIZE))  # (B, 1, 1) each
     x, previous = torch.where(known, given, randn()), None
     for i, (t, u) in enumerate(pairwise(schedule.levels(cfg.sample_steps)[:, None])):  # from level t to a cleaner u
-        if schedule.s[t] > model.cfg.feedback_below:  # nothing is fed back yet, so no element waits for another
-            estimate = clean_estimate(model, x, t, model(x, t, known, torch.zeros_like(x))).clamp(-limit, limit)
-        else:
-            estimate = predict(model, x, t, known, limit)
+        estimate = predict(model, x, t, known, limit)
         if i == cfg.sample_steps - 1:  # level 0 is the estimate itself
             x = estimate
         elif cfg.sampler == "ddpm":  # with no learned variance, that is DDIM with all its noise

@@ -64,12 +64,11 @@ def test_only_the_paper_feeds_back_at_high_noise(case):
 
 
 def test_with_nothing_to_feed_back_one_pass_equals_the_turns(case):
-    model, x, _, known, _ = case
-    model.cfg.feedback_below, given = 0.5, x.where(known, torch.nan)
-    _, estimate = next(dolfin_ar.denoise(model, given, model.cfg, torch.Generator().manual_seed(1)))
-    start = x.where(known, torch.randn(x.shape, generator=torch.Generator().manual_seed(1)))
+    model, x, _, known, noise = case
+    model.cfg.feedback_below, t = 0.5, torch.tensor([100])
     limit = torch.tensor([model.cfg.box_scale] * 4 + [1.0] * 12)
-    turns = dolfin_ar.predict(model, start, torch.tensor([100]), known, limit)
+    estimate = dolfin_ar.clean_estimate(model, x, t, model(x, t, known, noise)).clamp(-limit, limit)
+    turns = dolfin_ar.predict(model, x, t, known, limit)
     torch.testing.assert_close(estimate, turns, atol=1e-3, rtol=1e-3)
 
 

@@ -272,12 +272,8 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(module, preset, monke
             x0, known = module.make_batch(batch, model, None, 0.1)
             module.diffusion_loss(model, model, x0, known, None).backward()
             module.Muon([model.embed.weight]).step()
-            if module is dolfin:
-                steps = module.denoise(model, x0, cfg, None)
-                x, _ = [next(steps), next(steps)][1]
-            else:  # its sampler does read the level, to choose between one pass and turns
-                x = module.predict(model, x0, torch.ones(1, dtype=torch.long, device="meta"), known, x0[0, 0])
-            assert module.decode(x, model, known[..., 0]).is_meta
+            steps = module.denoise(model, x0, cfg, None)
+            assert module.decode([next(steps), next(steps)][1][0], model, known[..., 0]).is_meta
     assert sum(p.grad is not None for p in model.parameters()) > 20
 
 

@@ -85,7 +85,8 @@ STUDIES = {  # name: (the keys of metrics.json to show, each row's command)
 
 def run(line: str, flags: list[str], out: Path) -> dict[str, Any]:
     """Run one command, and return its scores."""
-    script, words = line.split()[0], [*line.split()[1:], *flags, "--out", str(out)]
+    script, *words = line.split()
+    words += [*flags, "--out", str(out)]
     print("python", script, *words)
     if subprocess.run([sys.executable, ROOT / script, *words], stdout=subprocess.DEVNULL).returncode:
         raise data.Error("that run failed")
