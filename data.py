@@ -1,9 +1,9 @@
 """Layouts in and out: all that the models share, and nothing that is a model.
 
-    python data.py publaynet        counts, what was dropped and why, a picture, layouts.jsonl
-    python data.py my.jsonl         the same for a file of your own, or for a COCO JSON export
+    python data.py publaynet        counts, what was dropped and why, a picture, layouts.jsonl and the splits
+    python data.py my.jsonl         the same for a file or a folder of your own
 
-Sections: 1 the record, 2 files, 3 built-in sets, 4 data sets, 5 layouts as tensors, 6 pictures, 7 runs.
+Sections: 1 the record, 2 files, 3 built-in sets, 4 data sets, 5 rows, 6 requests, 7 pictures, 8 errands.
 To follow a model, you need only `Layout` and section 5.
 """
 
@@ -23,27 +23,28 @@ import textwrap
 import threading
 import time
 import unicodedata
+import uuid
 import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from difflib import SequenceMatcher, get_close_matches
-from functools import cache, partial
+from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so only the functions that draw pay for it
     from matplotlib.figure import Figure
 
-MAX_ELEMENTS, MAX_CLASSES = 256, 255  # what a model can be trained on
+T = TypeVar("T")
+MAX_ELEMENTS = 256  # what a model can be trained on
+MAX_CLASSES = 255
 MAX_READ = 2000  # elements in one layout of any file: scores compare every pair of them
 
 # ---- 1. The record ---------------------------------------------------------------------------------------------------
@@ -64,16 +65,20 @@ class Layout:
     id: str = ""
     relations: Sequence[tuple[int, str, int]] = ()  # subject index, predicate, object index
     lines: Any = None  # (n, 4) x0, y0, x1, y1, in a drawing of segments; it then has no boxes
-    given: Sequence[bool] = ()  # which elements a model was handed whole: pictures hatch them
-    mended: int = 0  # elements that a model made empty or off the page, and `from_rows` put right: scores count them
+    extra: dict[str, Any] = field(default_factory=dict)  # the record's other keys, which are written back
+    given: Sequence[int] = ()  # the elements that a model was handed whole: pictures hatch them
+    mended: int = 0  # elements that a model made empty or off the page, and `place` put right: scores count them
+    origin: str = ""  # the file and line of a request, for messages
 
     def __post_init__(self) -> None:
         if self.lines is not None:
             self.lines = np.asarray(self.lines, float).reshape(-1, 4)
-        elif self.boxes is None:
-            self.boxes = np.full((len(self.labels), 4), np.nan)
-        else:
-            self.boxes = np.asarray(self.boxes, float).reshape(-1, 4)
+            return
+        if self.boxes is None:
+            self.boxes = [None] * len(self.labels)
+        if isinstance(self.boxes, list):
+            self.boxes = [[None] * 4 if box is None else box for box in self.boxes]
+        self.boxes = np.asarray(self.boxes, float).reshape(-1, 4)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -82,12 +87,25 @@ class Layout:
     def shapes(self) -> np.ndarray:
         return self.boxes if self.lines is None else self.lines
 
+    @property
+    def page(self) -> np.ndarray:
+        """Width, height, width, height: shapes divided by this are in fractions of the page."""
+        return np.array([self.width, self.height] * 2, float)
+
+    def with_shapes(self, shapes: np.ndarray, **changes: Any) -> "Layout":
+        changes["boxes" if self.lines is None else "lines"] = shapes
+        return replace(self, **changes)
+
     def select(self, index: Sequence[int]) -> "Layout":
-        """These elements, in this order, and the relations among them."""
+        """These elements, in this order, with their relations. An extra list with an entry for each follows them."""
         new = {old: i for i, old in enumerate(index)}
         relations = [(new[s], p, new[o]) for s, p, o in self.relations if s in new and o in new]
-        shapes: Any = {"boxes" if self.lines is None else "lines": self.shapes[list(index)]}
-        return replace(self, labels=[self.labels[i] for i in index], relations=relations, given=(), **shapes)
+        extra = dict(self.extra)
+        for key, value in extra.items():
+            if isinstance(value, list) and len(value) == len(self):
+                extra[key] = [value[i] for i in index]
+        labels = [self.labels[i] for i in index]
+        return self.with_shapes(self.shapes[list(index)], labels=labels, relations=relations, extra=extra, given=())
 
 
 def flatten(layouts: Sequence[Layout]) -> tuple[np.ndarray, np.ndarray]:
@@ -97,17 +115,24 @@ def flatten(layouts: Sequence[Layout]) -> tuple[np.ndarray, np.ndarray]:
     """
     owner = np.repeat(np.arange(len(layouts)), [len(a) for a in layouts])
     pages = np.array([(a.width, a.height) * 2 for a in layouts], float).reshape(-1, 4)
-    xywh = np.concatenate([np.empty((0, 4)), *(a.shapes for a in layouts)]) / pages[owner]
-    if layouts and layouts[0].lines is not None:
+    xywh = np.concatenate([np.empty((0, 4)), *(a.shapes for a in layouts)])
+    xywh /= pages[owner]
+    if any(a.lines is not None for a in layouts):
         xywh[:, 2:] -= xywh[:, :2]
     return xywh, owner
 
 
-def faults(xywh: np.ndarray, lines: bool) -> dict[str, np.ndarray]:
-    """Which of these elements are faulty, by cause. The margin of 0.2% forgives a tool's rounding."""
-    size, ends = xywh[:, 2:], np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])
+def corners(xywh: np.ndarray) -> np.ndarray:
+    """(E, 4) x, y, w, h -> left, top, right, bottom."""
+    return np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])
+
+
+def faults(xywh: np.ndarray, lines: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Which elements are empty or inverted, and which are off the page. A margin of 0.2% forgives a tool's rounding."""
+    size = xywh[:, 2:]
     empty = (size == 0).all(1) if lines else (size <= 0).any(1)
-    return {"empty or inverted": empty, "off the page": ~empty & (abs(ends - 0.5) > 0.502).any(1)}
+    outside = (abs(corners(xywh) - 0.5) > 0.502).any(1)
+    return empty, outside & ~empty
 
 
 @cache
@@ -116,22 +141,31 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def find(name: str, names: Sequence[str], what: str = "label") -> int:
-    """The index of a name; for one that is not there, an error with the nearest that are."""
-    table = _table(tuple(names))
-    if fold(name) not in table:
-        near = ", ".join(names[table[k]] for k in get_close_matches(fold(name), table, n=5, cutoff=0))
-        raise Error(f"unknown {what} {name!r}; the nearest that the model knows: {near}")
-    return table[fold(name)]
+def find(names: Iterable[str], known: Sequence[str], what: str = "label") -> list[int]:
+    """The index of each name among the known ones; for one that is not there, an error that lists them."""
+    table = {fold(name): i for i, name in enumerate(known)}
+    found = []
+    for name in names:
+        if fold(name) not in table:
+            raise Error(f"unknown {what} {name!r}; the model knows: {', '.join(known)}")
+        found.append(table[fold(name)])
+    return found
 
 
-@cache
-def _table(names: tuple[str, ...]) -> dict[str, int]:
-    return {fold(name): i for i, name in enumerate(names)}
+def numbered(labels: list[str]) -> list[str]:
+    """Names that tell two of a kind apart: dog#1, cat, dog#2."""
+    seen = Counter[str]()
+    names = []
+    for name in labels:
+        seen[name] += 1
+        names.append(f"{name}#{seen[name]}" if labels.count(name) > 1 else name)
+    return names
 
 
 # ---- 2. Files --------------------------------------------------------------------------------------------------------
 
+FORMATS = "the formats read are JSON Lines (or a JSON list) of layouts, COCO JSON and LayoutDM's .pt"
+KEYS = {"id", "width", "height", "boxes", "labels", "lines", "relations"}
 RELATIONS = ["left of", "right of", "above", "below", "inside", "surrounding"]  # see metrics.relation
 PUBLAYNET = ["text", "title", "list", "table", "figure"]
 RICO = (
@@ -147,94 +181,124 @@ def at(where: object) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:
-        raise Error(f"{where}: this is not UTF-8 text; save it as UTF-8") from None
+        raise Error(f"{where}: this is not UTF-8 text; {FORMATS}") from None
     except json.JSONDecodeError as e:
-        place = f"line {e.lineno}, column {e.colno}" if "\n" in e.doc else f"column {e.colno}"
-        raise Error(f"{where}: broken or cut JSON at {place} ({e.msg})") from None
+        line = f"line {e.lineno}, " if "\n" in e.doc else ""
+        raise Error(f"{where}: found {e.doc[:30]!r}, broken or cut JSON at {line}column {e.colno}; {FORMATS}") from None
     except KeyError as e:
         raise Error(f"{where}: {e} is missing") from None
     except (ValueError, TypeError, IndexError, AttributeError, OverflowError, RecursionError) as e:
         raise Error(f"{where}: {e}") from None
 
 
-def _name(label: Any) -> str:
+def as_name(label: object) -> str:
     if type(label) not in (str, int) or label == "":
         raise Error(f"{label!r} is not a name: use text or a whole number")
     return sys.intern(str(label))  # one copy of each name, however many boxes carry it
 
 
-def parse(record: Any, geometry: bool = True) -> Layout:
-    """Check one record of the layout format. Without `geometry`, its boxes are never looked at."""
-    if not isinstance(record, dict):
-        raise Error('expected one layout: {"width": ..., "height": ..., "boxes": [...], "labels": [...]}')
-    r = {key.lower(): value for key, value in record.items()}
+def parse(record: Any, request: bool = False) -> Layout:
+    """Check one record of the layout format. A `request` may leave out, or set to null, what the model is to choose."""
+    r = {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
     kind = "lines" if r.get("lines") is not None and not r.get("boxes") else "boxes"
-    page = [float(r[key] if geometry else r.get(key, "nan")) for key in ("width", "height")]
-    if not all(0 < side < math.inf for side in page) and (geometry or "width" in r or "height" in r):
-        raise Error(f"the page is {page[0]:g} x {page[1]:g}; its width and height must be above 0")
-    if kind == "boxes" and not isinstance(r["labels"], list):
-        raise Error("'labels' must be a list of names")
-    labels = ["line"] * len(r["lines"]) if kind == "lines" else list(map(_name, r["labels"]))
+    labels = ["line"] * len(r["lines"]) if kind == "lines" else r.get("labels")
+    if not isinstance(labels, list):
+        raise Error(f"expected one layout, whose 'labels' is a list of names, and found {str(record)[:60]}; {FORMATS}")
     if len(labels) > MAX_READ:
         raise Error(f"{len(labels):,} elements in one layout; the limit is {MAX_READ:,}")
-    shapes: dict[str, Any] = {}
-    if geometry:
-        if not all(type(row) is list and len(row) == 4 for row in r[kind]):
-            raise Error(f"each of the {kind} must be a list of four numbers")
-        if len(r[kind]) != len(labels):
-            raise Error(f"{len(r[kind])} boxes but {len(labels)} labels")
-        shapes[kind] = np.array(r[kind], float)
-        if not np.isfinite(shapes[kind]).all():
-            raise Error(f"the {kind} hold NaN, null or infinity")
-    for t in r.get("relations") or ():
-        if not (type(t) is list and len(t) == 3 and all(type(i) is int and 0 <= i < len(labels) for i in t[::2])):
-            raise Error(f"relation {t} is not [subject, predicate, object] with indices from 0 to {len(labels) - 1}")
-    relations = [(s, _name(p), o) for s, p, o in r.get("relations") or ()]
-    return Layout(labels, width=page[0], height=page[1], id=str(r.get("id", "")), relations=relations, **shapes)
+    a = Layout([None if request and name is None else as_name(name) for name in labels], np.empty(0))
+
+    shapes = r.get(kind) or [None] * len(a)
+    shapes = [[None] * 4 if row is None else row for row in shapes]
+    if not all(type(row) is list and len(row) == 4 for row in shapes):
+        raise Error(f"each of the {kind} must be a list of four numbers")
+    if len(shapes) != len(a):
+        raise Error(f"{len(shapes)} boxes but {len(a)} labels")
+    a.boxes = None
+    setattr(a, kind, np.array(shapes, float).reshape(-1, 4))
+    if not request and not np.isfinite(a.shapes).all():
+        raise Error(f"the {kind} are missing, or hold NaN, null or infinity")
+
+    for side in "width", "height":
+        if r.get(side) is not None:
+            setattr(a, side, float(r[side]))
+            if not 0 < getattr(a, side) < math.inf:
+                raise Error(f"the page's {side} is {r[side]}; it must be above 0")
+        elif len(a) and not request:
+            raise KeyError(side)
+
+    relations = r.get("relations") or ()
+    for t in relations:
+        is_triple = type(t) is list and len(t) == 3
+        if not is_triple or not all(type(i) is int and 0 <= i < len(a) for i in t[::2]):
+            raise Error(f"relation {t} is not [subject, predicate, object] with indices from 0 to {len(a) - 1}")
+    a.relations = [(s, as_name(p), o) for s, p, o in relations]
+    a.id = "" if r.get("id") is None else str(r["id"])
+    a.extra = {key: value for key, value in record.items() if key.lower() not in KEYS}
+    return a
 
 
-def read_jsonl(path: Path, geometry: bool = True) -> list[Layout]:
-    layouts: list[Layout] = []
+def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each record of a JSON Lines file, and where it stands."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             with at(f"{path}, line {number}"):
                 if text := line.decode("utf-8-sig").strip():
-                    layout = parse(json.loads(text), geometry)
-                    layout.id = layout.id or str(len(layouts) + 1)
-                    layouts.append(layout)
-                    if (layout.lines is None) != (layouts[0].lines is None):
-                        raise Error("one file holds either boxes or lines, not both")
-    return layouts
+                    yield f"line {number}", json.loads(text)
 
 
-def read_coco(path: Path, id_key: str = "file_name", by_id: bool = False) -> list[Layout]:
-    """COCO JSON: a list of images, a list of categories, and a list of boxes that point into both."""
-
-    def slim(entry: dict[str, Any]) -> dict[str, Any]:  # the masks are most of the file, and we need none
+def without_mask(entry: dict[str, Any]) -> dict[str, Any]:
+    """Masks are most of a COCO file, and we need none: drop each as soon as it is read."""
+    if "bbox" in entry:
         entry.pop("segmentation", None)
-        return entry
+    return entry
 
-    with at(f"{path} (read as COCO JSON; one layout a line goes in a .jsonl file)"):
-        coco = json.loads(path.read_text("utf-8-sig"), object_hook=slim)
-        names = {str(c["id"]): c["name"] for c in coco["categories"]}
-        images = sorted(coco["images"], key=lambda image: image["id"]) if by_id else coco["images"]
-        pages = {str(i["id"]): i | {"id": i.get(id_key, i["id"]), "boxes": [], "labels": []} for i in images}
-        boxes = [(k, a) for k, a in enumerate(coco["annotations"], 1) if a.get("iscrowd") not in (1, "1")]
-        if len(pages) < len(images):
-            raise Error("two images have the same id")
-    if crowds := len(coco["annotations"]) - len(boxes):
-        print(f"{path}: left out {crowds:,} crowd regions, which are not single objects", file=sys.stderr)
-    for k, a in boxes:
-        image, category = str(a.get("image_id")), str(a.get("category_id"))
-        if image not in pages or category not in names:
-            raise Error(f"{path}, annotation {k}: image {image} or category {category} is not listed in the file")
-        pages[image]["boxes"].append(a.get("bbox"))
-        pages[image]["labels"].append(names[category])
-    layouts = []
-    for page in pages.values():
-        with at(f"{path}, image {page['id']}"):
-            layouts.append(parse(page))
-    return layouts
+
+def json_file(path: Path) -> Iterable[tuple[str, Any]]:
+    """The records of a .json file, which may be COCO's, a list of ours, or our lines under another name."""
+    with at(path):
+        text = path.read_text("utf-8-sig").strip()
+        content, end = json.JSONDecoder(object_hook=without_mask).raw_decode(text)
+        if end < len(text):
+            return json_lines(path)
+        if isinstance(content, dict) and "annotations" in content:
+            return coco_records(content, path)
+    return [(f"record {k}", r) for k, r in enumerate(content if isinstance(content, list) else [content], 1)]
+
+
+def coco_records(coco: dict[str, Any], path: Path) -> list[tuple[str, Any]]:
+    """COCO JSON is a list of images, a list of categories, and a list of boxes that point into both."""
+    names = {str(c["id"]): c["name"] for c in coco["categories"]}
+    pages = {}
+    for image in coco["images"]:
+        page = {side: value for side, value in image.items() if side.lower() in ("width", "height")}
+        pages[str(image["id"])] = page | {"id": image.get("file_name", image["id"]), "boxes": [], "labels": []}
+    if len(pages) < len(coco["images"]):
+        raise Error("two images have the same id")
+    # A panoptic file nests each image's boxes in one annotation.
+    found = [a | part for a in coco["annotations"] for part in a.get("segments_info", [{}])]
+    # A crowd is not one object. But labelling tools call every painted mask a crowd: CVAT, which adds "attributes".
+    single = [a for a in found if a.get("iscrowd") not in (1, "1") or "attributes" in a] or found
+    if len(single) < len(found):
+        note(f"{path}: left out {len(found) - len(single):,} crowd regions, which are not single objects")
+    for a in single:
+        image_id, category = str(a["image_id"]), str(a["category_id"])
+        if image_id not in pages or category not in names:
+            raise Error(f"an annotation's image {image_id} or category {category} is not listed in the file")
+        pages[image_id]["boxes"].append(upright(a["bbox"], a.get("attributes")))
+        pages[image_id]["labels"].append(names[category])
+    return [(f"image {page['id']}", page) for page in pages.values()]
+
+
+def upright(box: list[float], attributes: object) -> list[float]:
+    """CVAT gives a turned box as it was before the turn. This is the upright box around it."""
+    if not isinstance(attributes, dict) or not attributes.get("rotation"):
+        return box
+    angle = math.radians(attributes["rotation"])
+    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+    start, size = np.reshape(box, (2, 2))
+    turned = cos * size + sin * size[::-1]
+    return np.round([*start + (size - turned) / 2, *turned], 6).tolist()
 
 
 def load_tensors(path: Path, stand_ins: Sequence[Any] = ()) -> Any:
@@ -252,33 +316,49 @@ def load_tensors(path: Path, stand_ins: Sequence[Any] = ()) -> Any:
 
 def read_layoutdm(path: Path) -> list[Layout]:
     """LayoutDM's .pt pickles torch_geometric objects. Empty classes under their names receive the fields."""
-    classes = [(type(n, (), {}), f"torch_geometric.data.{n}") for n in ("data.Data", "storage.GlobalStorage")]
+    pickled = ["data.Data", "data.DataEdgeAttr", "data.DataTensorAttr", "storage.GlobalStorage"]
+    classes = [(type(name, (), {}), f"torch_geometric.data.{name}") for name in pickled]
     loaded = load_tensors(path, [*classes, (lambda *_: {}, "collections.defaultdict"), dict])
+    if not isinstance(loaded, tuple):
+        raise Error(f"{path}: found a {type(loaded).__name__}, not LayoutDM's (data, slices); {FORMATS}")
     with at(f"{path} (read as a LayoutDM data set)"):
-        store, cuts = loaded[0]._store._mapping, loaded[1]["x"].tolist()
-        names = PUBLAYNET if store["y"].max() < len(PUBLAYNET) else RICO  # the file has no class names
-        labels, xywh = [names[y] for y in store["y"].tolist()], store["x"].double().numpy()
+        store = loaded[0]._store._mapping
+        attr, numbers = store["attr"], store["y"].tolist()
+        # The file has no class names. Two sets are known by the names of their pages; any other keeps its numbers.
+        known = {r"PMC\d+_\d+\.jpg": PUBLAYNET, r"(semantic_annotations/)?\d+\.json": RICO}
+        names = [str(number) for number in range(max(numbers) + 1)]
+        for pattern, theirs in known.items():
+            names = theirs if re.fullmatch(pattern, str(attr["name"][0])) else names
+        labels = [names[number] for number in numbers]
+        xywh = store["x"].double().numpy()
         xywh[:, :2] -= xywh[:, 2:] / 2  # it stores centres
-        pages = np.array([store["attr"]["width"], store["attr"]["height"]], float).T.tolist()
+        pages = np.array([attr["width"], attr["height"]], float).T.tolist()
         if not np.isfinite(xywh).all() or not np.min(pages) > 0:
             raise Error("it holds NaN or a page of no size")
-        spans = zip(cuts[:-1], cuts[1:], pages, store["attr"]["name"], strict=True)
-        return [Layout(labels[a:b], xywh[a:b] * (w, h, w, h), w, h, str(id)) for a, b, (w, h), id in spans]
+        spans = zip(itertools.pairwise(loaded[1]["x"].tolist()), pages, attr["name"], strict=True)
+        return [Layout(labels[i:j], xywh[i:j] * (w, h, w, h), w, h, str(id)) for (i, j), (w, h), id in spans]
 
 
-def read(path: str | Path, geometry: bool = True) -> list[Layout]:
-    """Every layout of a file as it stands: LayoutDM's .pt, COCO's .json, or else JSON Lines."""
+def read(path: str | Path, request: bool = False) -> list[Layout]:
+    """Every layout of a file, as it stands."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise Error(f"{path}: no such file")
-    reader: Any = {".pt": read_layoutdm, ".json": read_coco}.get(path.suffix.lower())
-    collecting = gc.isenabled()
+    if path.suffix.lower() == ".pt":
+        return read_layoutdm(path)
+    layouts: list[Layout] = []
     gc.disable()  # it would search millions of new lists for cycles, again and again: half of the time
     try:
-        layouts = reader(path) if reader else read_jsonl(path, geometry)
+        for where, record in json_file(path) if path.suffix.lower() == ".json" else json_lines(path):
+            with at(f"{path}, {where}"):
+                a = parse(record, request)
+                a.id = a.id or str(len(layouts) + 1)
+                a.origin = f"{path}, {where}, " if request else ""
+                layouts.append(a)
+                if (a.lines is None) != (layouts[0].lines is None):
+                    raise Error("one file holds either boxes or lines, not both")
     finally:
-        if collecting:
-            gc.enable()
+        gc.enable()
     if not layouts:
         raise Error(f"{path}: the file holds no layouts")
     return layouts
@@ -286,7 +366,7 @@ def read(path: str | Path, geometry: bool = True) -> list[Layout]:
 
 def write_bytes(path: str | Path, content: bytes) -> None:
     """Write beside the target, then rename: a crash or a full disk leaves the old file whole."""
-    partial = Path(f"{path}.partial")
+    partial = Path(f"{path}.{uuid.uuid4().hex[:8]}.partial")  # several processes may write one file at once
     partial.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open("wb") as file:
@@ -301,67 +381,25 @@ def write_bytes(path: str | Path, content: bytes) -> None:
 
 
 def write(path: str | Path, layouts: Sequence[Layout]) -> None:
-    """Save layouts as JSON Lines."""
+    """Save layouts as JSON Lines. What a request leaves open is written as null."""
     text = []
     for a in layouts:
         record: dict[str, Any] = {"id": a.id}
-        record |= {key: int(v) if v == int(v) else v for key, v in (("width", a.width), ("height", a.height))}
-        record |= {"boxes": a.boxes.tolist(), "labels": a.labels} if a.lines is None else {"lines": a.lines.tolist()}
-        record |= {"relations": a.relations} if a.relations else {}
-        text.append(json.dumps(record, ensure_ascii=False, allow_nan=False) + "\n")
+        for side, length in ("width", a.width), ("height", a.height):
+            if length > 0:
+                record[side] = int(length) if length == int(length) else length
+        shapes = np.where(np.isnan(a.shapes), np.array(None), a.shapes).tolist()
+        record |= {"boxes": shapes, "labels": a.labels} if a.lines is None else {"lines": shapes}
+        if a.relations:
+            record["relations"] = a.relations
+        text.append(json.dumps(record | a.extra, ensure_ascii=False) + "\n")
     write_bytes(path, "".join(text).encode("utf-8", "backslashreplace"))
 
 
-def save_tensors(path: str | Path, content: Any) -> None:
+def save_tensors(path: str | Path, content: object) -> None:
     buffer = io.BytesIO()
     torch.save(content, buffer)
     write_bytes(path, buffer.getvalue())
-
-
-def parse_graph(text: str, schema: "Schema") -> Layout:
-    """Read "person#1 left of person#2; hot dog inside [MASK]". The model's vocabulary says where each name ends."""
-    things, predicates = ["[MASK]", *schema.labels], ["[MASK]", *(schema.predicates or RELATIONS)]
-    objects: dict[tuple[str, str], int] = {}
-    relations = []
-
-    def fit(words: list[str], names: list[str]) -> float:  # 1 for a known name, less for a near miss
-        phrase = re.sub(r"#\w+$", "", " ".join(words))
-        near = (0.9 * SequenceMatcher(None, phrase, fold(name)).ratio() for name in names)
-        return 1.0 if phrase in _table(tuple(names)) else max(near)
-
-    def thing(words: list[str]) -> int:  # "dog" is "dog#1", but each bare [MASK] is another object
-        phrase, number, *_ = *re.split(r"#(\w+)$", " ".join(words)), ""
-        name = things[find(phrase, things, "object")]
-        return objects.setdefault((name, number or ("1" if name != "[MASK]" else f" {len(objects)}")), len(objects))
-
-    sentences = re.split(r"[;\n]" if "," in "".join(things) else r"[;,\n]", text)
-    for sentence in filter(None, (re.sub(" ?# ?", "#", fold(s)).rstrip(".") for s in sentences)):
-        if len(words := sentence.split()) > 12 or len(sentence) > 200:
-            raise Error(f"{sentence[:40]!r}... is too long: put ';' between one relation and the next")
-        if len(words) == 2 and fit(words, things) < 0.8:
-            raise Error(f"cannot read {sentence!r}: write an object alone, or an object, a relation and an object")
-        if len(words) < 3 or fit(words, things) == 1:
-            thing(words)
-            continue
-        cuts = [(words[:i], words[i:j], words[j:]) for i, j in itertools.combinations(range(1, len(words)), 2)]
-        s, p, o = max(cuts, key=lambda cut: sum(map(fit, cut, (things, predicates, things))))
-        relations.append((thing(s), predicates[find(" ".join(p), predicates, "relation")], thing(o)))
-        if relations[-1][0] == relations[-1][2]:
-            raise Error(f"{sentence!r} relates an object to itself; number two of a kind, as in dog#1 and dog#2")
-    if not objects:
-        raise Error('the graph is empty; write it like "person left of dog; umbrella above person"')
-    return Layout([name for name, _ in objects], relations=relations)
-
-
-def numbered(labels: list[str]) -> list[str]:
-    return [name + f"#{labels[: i + 1].count(name)}" * (labels.count(name) > 1) for i, name in enumerate(labels)]
-
-
-def describe(a: Layout, relations: Sequence[tuple[int, str, int]] = ()) -> str:
-    """A scene graph, or just these of its relations, in the form that parse_graph reads."""
-    names = numbered(a.labels)
-    alone = [name for i, name in enumerate(names) if not relations and all(i not in t[::2] for t in a.relations)]
-    return "\n".join([f"{names[s]} {p} {names[o]}" for s, p, o in relations or a.relations] + alone)
 
 
 # ---- 3. Built-in sets: made up, seeded, and always called synthetic --------------------------------------------------
@@ -376,63 +414,73 @@ def synthetic_page(rng: random.Random) -> Layout:
         """Set one block at (x, y), with its caption or first paragraph; return where the next one starts."""
         heights = {"title": 12, "text": 12 * rng.randint(5, 18), "list": 12 * rng.randint(4, 9)}
         block = [(kind, heights.get(kind, rng.randint(120, 260)))]
-        block += {"title": [("text", heights["text"])], "figure": [("text", 24)], "table": [("text", 12)]}.get(kind, [])
+        if under := {"title": heights["text"], "figure": 24, "table": 12}.get(kind):
+            block.append(("text", under))
         if y + sum(h + 8 for _, h in block) > 720:  # no room for it: one paragraph ends the column
             block = [("text", int(740 - y))]
         for label, h in block:
-            indent = 14 * (label == "list")
-            boxes.append([x + indent, y, round(w * rng.uniform(0.3, 0.8)) if label == "title" else w - indent, h])
+            indent = 14 if label == "list" else 0
+            length = round(w * rng.uniform(0.3, 0.8)) if label == "title" else w - indent
+            boxes.append([x + indent, y, length, h])
             labels.append(label)
             y += h + 8
         return y
 
-    start = pour(margin, top, 612 - 2 * margin, rng.choice(["figure", "table"])) if rng.random() < 0.35 else top
+    start: float = top
+    if rng.random() < 0.35:
+        start = pour(margin, top, 612 - 2 * margin, rng.choice(["figure", "table"]))
     w = (612 - 2 * margin - 18 * (columns - 1)) / columns
     for column in range(columns):
         y = start
         while y < 730:
-            y = pour(margin + column * (w + 18), y, w, rng.choices(PUBLAYNET, [12, 5, 1, 1, 2])[0])
+            [kind] = rng.choices(PUBLAYNET, [12, 5, 1, 1, 2])
+            y = pour(margin + column * (w + 18), y, w, kind)
     return Layout(labels, boxes, 612, 792) if len(labels) <= 16 else synthetic_page(rng)
 
 
 def synthetic_room(rng: random.Random) -> Layout:
     """A room in one-point perspective: the far wall, its four edges to the frame, a window and a door."""
     u = rng.uniform
-    left, top, right, bottom, eye = u(90, 190), u(60, 150), u(320, 420), u(340, 440), np.array([u(230, 280), 250])
+    left, top = u(90, 190), u(60, 150)
+    right, bottom = u(320, 420), u(340, 440)
+    eye = np.array([u(230, 280), 250])  # the vanishing point
     wall = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
 
-    def nearer(point: np.ndarray, share: float) -> np.ndarray:  # along the ray from the vanishing point to the frame
-        return point + share * (point - eye) * np.min(np.where(point > eye, 512 - point, point) / abs(point - eye))
+    def nearer(point: np.ndarray, share: float) -> np.ndarray:  # along the ray from the eye, up to the frame
+        room = np.where(point > eye, 512 - point, point)
+        return point + share * (point - eye) * np.min(room / abs(point - eye))
 
     paths = [[*wall, wall[0]], *([corner, nearer(corner, 1)] for corner in wall)]
     if rng.random() < 0.8:
-        x0, y0, x1, y1 = left + u(20, 50), top + u(25, 60), right - u(20, 50), bottom - u(70, 110)
+        x0, y0 = left + u(20, 50), top + u(25, 60)
+        x1, y1 = right - u(20, 50), bottom - u(70, 110)
         paths.append([(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0)])
+    lintel = top + 0.3 * (bottom - top) - eye[1]
     for foot in wall[2:]:
         if rng.random() < 0.6:
-            back, front, lintel = nearer(foot, u(0.15, 0.3)), nearer(foot, u(0.6, 0.85)), top + 0.3 * (bottom - top)
-            heads = [(p[0], eye[1] + (lintel - eye[1]) * (p[0] - eye[0]) / (foot[0] - eye[0])) for p in (back, front)]
+            back, front = nearer(foot, u(0.15, 0.3)), nearer(foot, u(0.6, 0.85))
+            heads = [(x, eye[1] + lintel * (x - eye[0]) / (foot[0] - eye[0])) for x, _ in (back, front)]
             paths.append([back, *heads, front])
-    lines = np.round([[*a, *b] for path in paths for a, b in itertools.pairwise(path)], 2).clip(0, 512)
-    return Layout(["line"] * len(lines), None, 512, 512, lines=lines)
+    lines = [[*a, *b] for path in paths for a, b in itertools.pairwise(path)]
+    return Layout(["line"] * len(lines), None, 512, 512, lines=np.round(lines, 2).clip(0, 512))
 
 
 def synthetic_scene(rng: random.Random) -> Layout:
     """Sky over grass, with a few things that stand on the grass and look larger when nearer."""
     horizon = rng.uniform(160, 280)
     sizes = {"person": (70, 190), "dog": (100, 70), "tree": (150, 250), "house": (230, 190), "car": (210, 90)}
-    boxes, labels = [[0, 0, 640, horizon], [0, horizon, 640, 480 - horizon]], ["sky", "grass"]
-    for label in rng.choices(list(sizes), k=rng.randint(1, 4)):
+    boxes = [[0, 0, 640, horizon], [0, horizon, 640, 480 - horizon]]
+    things = rng.choices(list(sizes), k=rng.randint(1, 4))
+    for label in things:
         foot = rng.uniform(horizon + 60, 470)
         w, h = (side * foot / 480 * rng.uniform(0.85, 1.15) for side in sizes[label])
         boxes.append([rng.uniform(0, 640 - w), foot - h, w, h])
-        labels.append(label)
-    return Layout(labels, np.round(boxes, 2), 640, 480)
+    return Layout(["sky", "grass", *things], np.round(boxes, 2), 640, 480)
 
 
 BUILT_IN = {"synthetic": (synthetic_page, 1600), "rooms": (synthetic_room, 4000), "scenes": (synthetic_scene, 4000)}
 
-# ---- 4. Data sets: finding, splitting, cleaning ----------------------------------------------------------------------
+# ---- 4. Data sets: finding, cleaning, splitting ----------------------------------------------------------------------
 
 NAMED = {  # name: (most elements in a layout, or 0 to follow the data; where the native files are)
     "publaynet": (16, "https://huggingface.co/datasets/puar-playground/LACE/resolve/main/datasets.tar.gz"),
@@ -450,6 +498,9 @@ SAMPLE_URL = (
     "/datasets/publaynet-max25/processed/test.pt"
 )
 SAMPLE_SHA256 = "392ca5119d1d8c21878f43fb9214cca705a9600e10dfac744a5624a9a48c8e73"
+SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+Splits = dict[str, list[Layout]]
+Source = str | Path | Sequence[Layout]  # a name, a file, a folder, or the layouts themselves
 
 
 def home() -> Path:
@@ -458,92 +509,144 @@ def home() -> Path:
     return Path(os.environ.get("LAYOUT_DATA") or Path(cache, "minlayout")).expanduser()
 
 
+def locate(source: str | Path) -> Path:
+    name = str(source).lower()
+    return home() / name if name in NAMED else Path(source).expanduser()
+
+
 def download_sample(path: Path) -> None:
     import http.client
     import urllib.request
 
-    print(f"Downloading the PubLayNet sample (4 MB) to {path}", file=sys.stderr)
+    note(f"Downloading the PubLayNet sample (4 MB) to {path}")
     try:
         with urllib.request.urlopen(SAMPLE_URL, timeout=5) as response:
             content = response.read(8_000_000)
         if hashlib.sha256(content).hexdigest() != SAMPLE_SHA256:  # checked in memory: a bad file never lands
             raise OSError("what arrived is cut short or is another file")
     except (OSError, http.client.HTTPException) as e:
-        raise Error(
-            f"could not download PubLayNet ({e}). Save {SAMPLE_URL} as {path}. "
-            "Plain `python dolfin.py` needs no download."
-        ) from None
+        advice = f"Save {SAMPLE_URL} as {path}. With no --dataset, nothing is downloaded."
+        raise Error(f"could not download PubLayNet ({e}). {advice}") from None
     write_bytes(path, content)
 
 
-def layout_files(folder: Path) -> list[Path]:
-    return [f for f in sorted(folder.glob("*")) if f.suffix.lower() in (".jsonl", ".json", ".pt")]
+def layout_files(folder: Path) -> dict[Path, str | None]:
+    """A folder's layout files, and the split that each is named for. With none of its own, those of its subfolders."""
+    for pattern in "*", "*/*":
+        found = {}
+        for f in sorted(folder.glob(pattern)):
+            if f.suffix.lower() in (".jsonl", ".json", ".pt") and not f.name.startswith("."):
+                # Labelling tools write valid/_annotations.coco.json, or annotations/instances_Train.json.
+                words = (
+                    [f.stem.lower()] if pattern == "*" else re.findall("[a-z]+", f"{f.parent.name} {f.stem}".lower())
+                )
+                found[f] = next((SPLITS[word] for word in words if word in SPLITS), None)
+        if found:
+            break
+    return found
 
 
-def fetch(source: str) -> tuple[str, dict[str, list[Layout]]]:
-    """What a name, file or folder is, in words, and its layouts as they stand: by split, or under "all"."""
-    name = source.lower()
+def fetch(source: str | Path) -> tuple[str, Splits]:
+    """What a name, file or folder is, in words, and its layouts as they stand. One file is all "train"."""
+    name, path = str(source).lower(), locate(source)
+    files = layout_files(path)
     if name in BUILT_IN:
-        if Path(source).is_file() or any(f.stem != "samples" for f in layout_files(Path(source))):
+        if path.is_file() or any(f.stem != "samples" for f in files if f.parent == path):
             raise Error(f"{source!r} is a built-in synthetic set, and also here: for your own, write ./{source}")
-        (make, count), rng = BUILT_IN[name], random.Random(0)
-        title = f"synthetic {make.__name__.split('_')[1]}s"
-        return title, {"all": [replace(make(rng), id=f"synthetic-{i}") for i in range(count)]}
-    path = home() / name if name in NAMED else Path(source).expanduser()
+        make, count = BUILT_IN[name]
+        rng = random.Random(0)
+        made = [replace(make(rng), id=f"synthetic-{i}") for i in range(count)]
+        return make.__name__.replace("_", " ") + "s", {"train": made}
     if path.is_file():
-        return path.name, {"all": read(path)}
-    found, stems = layout_files(path), {"train": ["train"], "val": ["val", "valid", "validation"], "test": ["test"]}
-    splits = {s: [f for f in found if f.stem.lower() in stems[s]] for s in stems}
-    if splits["train"] and all(len(files) < 2 for files in splits.values()):
-        return f"{path.resolve().name} (own splits)", {s: read(files[0]) for s, files in splits.items() if files}
-    if name == "publaynet" and not splits["train"]:
+        return path.name, {"train": read(path)}
+    splits = [s for s in files.values() if s]
+    if "train" in splits and len(splits) == len(set(splits)):
+        return f"{path.resolve().name} (own splits)", {s: read(f) for f, s in files.items() if s}
+    if name == "publaynet" and "train" not in splits:
         if not (path / "sample.pt").exists():
             download_sample(path / "sample.pt")
-        return "the PubLayNet sample (not the full set)", {"all": read(path / "sample.pt")}
-    if len(found) == 1:
-        return f"{path.resolve().name} ({found[0].name})", {"all": read(found[0])}
-    if path.is_dir() and found:
-        raise Error(f"{path}: expected one layout file, or one each of train.*, val.* and test.*")
+        return "the PubLayNet sample (not the full set)", {"train": read(path / "sample.pt")}
+    if len(files) == 1:
+        [only] = files
+        return f"{path.resolve().name} ({only.name})", {"train": read(only)}
+    if held := [f.name for f in itertools.islice(path.glob("*"), 4)]:
+        raise Error(f"{path}: found {', '.join(held)}; expected one layout file, or train, val and test; {FORMATS}")
     if name in NAMED:
-        how = f"Get it from {NAMED[name][1]}, then in a clone: python tools/prepare.py {name} DOWNLOAD"
-        raise Error(f"no {name} in {path}. {how}")
+        raise Error(f"no {name} in {path}. Get {NAMED[name][1]}, then in a clone: python tools/prepare.py {name} FILE")
     raise Error(f"{source}: no such layout file, folder or data set (names: {', '.join([*BUILT_IN, *NAMED])})")
 
 
-def split(parts: dict[str, list[Layout]]) -> dict[str, list[Layout]]:
-    """Cut the missing splits from the training part, 85 : 5 : 10, by a hash of each id.
-
-    A layout therefore stays in its split when others are added, removed or reordered.
-    """
-    pool = parts.get("train") or parts["all"]
-    own = {s: parts[s] for s in ("val", "test") if s in parts}
-    if "test" not in own and own:  # where only a validation set is published, the field tests on it
-        own = {"test": own["val"]}
-    cut: dict[str, list[Layout]] = {"train": [], "val": [], "test": []}
-    for a in pool:
-        percent = zlib.crc32(a.id.encode("utf-8", "replace")) % 100
-        name = "test" if percent < 10 else "val" if percent < 15 else "train"
-        cut["train" if name in own or len(pool) < 20 else name].append(a)  # too few to spare any: train on all
-    if not cut["train"]:
-        raise Error("the layouts are split by their ids, and these ids leave none to train on: make them distinct")
-    return cut | own
+def check_scale(layouts: Sequence[Layout], source: object) -> None:
+    pixels = (abs(a.shapes[np.isfinite(a.shapes)]) for a in layouts)
+    tiny = (p.max() <= 1.5 and a.width > 4 for a, p in zip(layouts, pixels, strict=True) if p.any())
+    if next(tiny, False) and all(tiny):
+        raise Error(f"{source}: the coordinates look normalised to 0..1; multiply them by the page's width and height")
 
 
 def check_units(layouts: Sequence[Layout], source: object) -> None:
-    """Refuse the two usual mix-ups, which would otherwise train a wrong model without a word."""
+    """Refuse boxes in some other convention, which would otherwise train a wrong model without a word."""
+    check_scale(layouts, source)
+    ends = corners(flatten(layouts)[0]).reshape(-1, 2, 2)
+    whole = abs(np.diff(ends, axis=1)) + 1e-9
+    visible = abs(np.diff(ends.clip(0, 1), axis=1)) + 1e-9
+    lost = 1 - (visible / whole).prod(2)  # the share of each box that is off its page: in sound data, under 0.1%
+    if lost.sum() > max(1, 0.05 * len(lost)):
+        raise Error(
+            f"{source}: {lost.mean():.0%} of the average box is off its page. Boxes must be [x, y, width, height] "
+            "from the top left: are these centres or corners, at another scale, or the page's width and height swapped?"
+        )
+
+
+def tidy_up(layouts: list[Layout], min_area: float, counts: Counter[str]) -> None:
+    """Trim elements to their page, and drop those that cannot be learned from. `counts` notes each."""
+    lines = layouts[0].lines is not None
     xywh, owner = flatten(layouts)
-    if not len(xywh):
-        return
-    pages = np.array([(a.width, a.height) * 2 for a in layouts])[owner]
-    if pages.min() > 4 and abs(xywh * pages).max() <= 1.5:
-        raise Error(f"{source}: the coordinates look normalised to 0..1; multiply them by the page's width and height")
-    fit_as_corners = ((xywh[:, 2:] >= xywh[:, :2]) & (xywh[:, 2:] <= 1.01)).all(1).mean() > 0.98
-    if (
-        layouts[0].lines is None
-        and fit_as_corners
-        and faults(xywh, False)["off the page"].sum() > max(1, len(xywh) / 10)
-    ):
-        raise Error(f"{source}: the boxes look like corners [x0, y0, x1, y1]; write them as [x, y, width, height]")
+    starts = np.searchsorted(owner, np.arange(len(layouts) + 1))
+    _, outside = faults(xywh, lines)
+    trimmed = corners(xywh[outside]).clip(0, 1)
+    trimmed[:, 2:] -= trimmed[:, :2]
+    xywh[outside] = trimmed
+    empty, _ = faults(xywh, lines)
+    small = ~empty & (xywh[:, 2] * xywh[:, 3] <= min_area) & (min_area > 0)
+    counts["trimmed {:,} elements to their page"] += (outside & ~empty).sum()
+    counts["dropped {:,} elements that are empty, inverted or wholly off the page"] += empty.sum()
+    counts[f"dropped {{:,}} elements that are not over {min_area:.0%} of the page"] += small.sum()
+    for i in np.unique(owner[outside | empty | small]):
+        own, a = slice(starts[i], starts[i + 1]), layouts[i]
+        shapes = (corners(xywh[own]) if lines else xywh[own]) * a.page
+        a = a.with_shapes(np.where(outside[own, None], shapes, a.shapes))
+        layouts[i] = a.select(np.flatnonzero(~(empty | small)[own]).tolist())
+
+
+def signature(a: Layout) -> int:
+    """A number that copies of a layout share, whatever their ids and the order of their elements."""
+    elements = np.ascontiguousarray(a.shapes).view("V32").ravel().tolist()  # each element's four numbers, as bytes
+    return hash(frozenset(zip(a.labels, elements, strict=True)))
+
+
+def split(parts: Splits, counts: Counter[str]) -> Splits:
+    """Cut the missing splits from the training part, 85 : 5 : 10, by a hash of each id.
+
+    A layout therefore stays in its split when others are added or removed. Copies follow the first of them.
+    """
+    own = {s: parts[s] for s in ("val", "test") if s in parts}
+    if list(own) == ["val"]:  # where only a validation set is published, the field tests on it
+        own = {"test": own["val"]}
+    cut: Splits = {"train": [], "val": [], "test": []}
+    first: dict[int, str] = {}
+    for a in parts["train"]:
+        percent = zlib.crc32(a.id.encode("utf-8", "replace")) % 100
+        name = "test" if percent < 10 else "val" if percent < 15 else "train"
+        key = signature(a)
+        if key not in first:
+            first[key] = "train" if name in own else name
+        elif first[key] != "train":
+            continue
+        cut[first[key]].append(a)
+    if len(parts["train"]) < 20 or len(first) < 20:  # too few to spare any
+        cut = {"train": parts["train"], "val": [], "test": []}
+    counts["left out {:,} copies of held-out layouts"] = len(parts["train"]) - sum(map(len, cut.values()))
+    return cut | own
 
 
 @dataclass
@@ -556,6 +659,10 @@ class Schema:
     slots: int  # most elements in a layout
     lines: bool
     pages: list[list[float]]  # the least width and height, the commonest page, and the greatest
+    frames: list[list[float]] = field(default_factory=list)  # width, height, elements, and how many layouts are so
+    smallest: Sequence[float] = (1e-4, 1e-4)  # the least w and h of a box, in pages
+    collisions: Sequence[float] = (math.inf, math.inf)  # how much real layouts collide: see metrics.collisions
+    unused: Sequence[str] = ()  # labels that a model knows from earlier training, and that this data lacks
 
 
 @dataclass
@@ -566,6 +673,11 @@ class Dataset:
     test: list[Layout]  # for the final scores only
     raw: list[Layout]  # everything, as it was read
     report: str  # what was loaded and dropped
+    source: str  # how to load it again
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.train)
 
 
 def fingerprint(layouts: Sequence[Layout]) -> str:
@@ -573,253 +685,270 @@ def fingerprint(layouts: Sequence[Layout]) -> str:
     return hashlib.sha256(flatten(layouts)[0].tobytes() + words.encode()).hexdigest()[:16]
 
 
-def spellings(names: Iterator[str], notes: list[str]) -> list[str]:
+def spellings(names: Iterable[str], notes: list[str]) -> list[str]:
     """The distinct names, commonest first. Names that differ only in case or spacing become one, with a note."""
+    counts = Counter(names)
     kept: dict[str, str] = {}
-    for name, _ in sorted(Counter(names).items(), key=lambda item: (-item[1], item[0])):
+    for name in sorted(sorted(counts), key=lambda name: -counts[name]):
         if kept.setdefault(fold(name), name) != name:
             notes.append(f"read {name!r} as {kept[fold(name)]!r}")
     return list(kept.values())
 
 
-def load(source: str | Path, slots: int = 0, fewest: int = 1, min_area: float = 0.0, relations: int = 10**9) -> Dataset:
-    """A name, a file or a folder, made ready for training: checked, split and cleaned, with every drop counted."""
-    name, parts = fetch(str(source))
-    everything = [a for part in parts.values() for a in part]
-    lines = everything[0].lines is not None
-    if any((a.lines is not None) != lines for a in everything):
-        raise Error(f"{source}: some splits hold boxes and some hold lines")
-    check_units(everything, source)
-    parts, dropped = split(parts), Counter[str]()
-    for part in parts.values():  # first the elements that cannot be learned from...
-        xywh, owner = flatten(part)
-        bad, causes = np.zeros(len(owner), bool), faults(xywh, lines)
-        if min_area:
-            causes[f"not over {min_area:.0%} of the page"] = xywh[:, 2] * xywh[:, 3] <= min_area
-        for cause, mask in causes.items():
-            dropped[f"elements that are {cause}"] += int((mask & ~bad).sum())
-            bad |= mask
-        starts = np.searchsorted(owner, np.arange(len(part) + 1))
-        for i in np.unique(owner[bad]):
-            part[i] = part[i].select(np.flatnonzero(~bad[starts[i] : starts[i + 1]]).tolist())
-    # ...then the layouts that do not fit. Every layout is padded to the longest, so a freak may not set the length.
-    counts = np.array([len(a) for part in parts.values() for a in part])
-    usual = min(MAX_ELEMENTS, max(32, 2 * np.percentile(counts, 99)))
-    limit = slots or NAMED.get(str(source).lower(), (0,))[0] or int(usual)
-    dropped[f"layouts with more than {limit} elements"] = int((counts > limit).sum())
-    dropped[f"layouts with fewer than {fewest} elements" if fewest > 1 else "empty layouts"] = (counts < fewest).sum()
-    parts = {s: [a for a in part if fewest <= len(a) <= limit] for s, part in parts.items()}
-    for part in parts.values():
-        dropped[f"layouts with more than {relations} relations"] += sum(len(a.relations) > relations for a in part)
-        part[:] = [a for a in part if len(a.relations) <= relations]
-    notes = [f"dropped {count:,} {what}" for what, count in dropped.items() if count]
-    if not parts["train"]:
-        raise Error(f"{source}: nothing is left to train on: {'; '.join(notes)}")
+def summarise(name: str, parts: Splits, slots: int, notes: list[str]) -> Schema:
     kept = [a for part in parts.values() for a in part]
-    labels = spellings(itertools.chain.from_iterable(a.labels for a in kept), notes)
+    labels = spellings((label for a in kept for label in a.labels), notes)
     if len(labels) > MAX_CLASSES:
-        raise Error(f"{source}: {len(labels):,} classes; the limit is {MAX_CLASSES}")
-    seen = Counter((a.width, a.height) for a in kept)
-    pages = [np.min(list(seen), 0).tolist(), list(seen.most_common(1)[0][0]), np.max(list(seen), 0).tolist()]
+        raise Error(f"{name}: {len(labels):,} classes; the limit is {MAX_CLASSES}")
     predicates = spellings((p for a in kept for _, p, _ in a.relations), notes)
-    schema = Schema(name, labels, predicates, slots or max(map(len, kept)), lines, pages)
+    sizes = Counter((float(a.width), float(a.height)) for a in kept)
+    [(commonest, _)] = sizes.most_common(1)
+    pages = [np.min(list(sizes), 0).tolist(), list(commonest), np.max(list(sizes), 0).tolist()]
+    schema = Schema(name, labels, predicates, slots or max(map(len, kept)), kept[0].lines is not None, pages)
+    some = parts["train"][:: len(parts["train"]) // 20_000 + 1]
+    frames = Counter((float(a.width), float(a.height), len(a)) for a in some)
+    schema.frames = [[*frame, count] for frame, count in frames.items()]
+    schema.smallest = flatten(kept)[0][:, 2:].min(0).tolist()
+    return schema
+
+
+def keep_numbers(schema: Schema, earlier: Schema) -> Schema:
+    """For training on from earlier weights: their labels keep their numbers, by name, and new ones follow."""
+    if schema.lines != earlier.lines:
+        raise Error("--init: one of the weights and the data is for boxes, and the other for line segments")
+    new = {fold(label): label for label in schema.labels}
+    unused = [label for label in earlier.labels if fold(label) not in new]
+    labels = [new.pop(fold(label), label) for label in earlier.labels] + list(new.values())
+    if len(labels) > MAX_CLASSES:
+        raise Error(f"--init: with the earlier ones there are {len(labels)} classes; the limit is {MAX_CLASSES}")
+    return replace(schema, labels=labels, unused=unused)
+
+
+def load(source: Source, slots: int = 0, fewest: int = 1, min_area: float = 0.0, relations: int = 10**9) -> Dataset:
+    """Layouts made ready for training: checked, cleaned and split, with every drop counted."""
+    if isinstance(source, str | Path):
+        name, parts = fetch(source)
+        where = str(source) if str(source).lower() in BUILT_IN | NAMED else str(locate(source).absolute())
+    else:
+        listed = [replace(a, id=a.id or str(i)) for i, a in enumerate(source, 1)]
+        name, parts, where = "your layouts", {"train": listed}, ""
+        if not listed or not np.isfinite(flatten(listed)[0]).all() or any(None in a.labels for a in listed):
+            raise Error("training needs whole layouts: each with its width, height, labels and boxes")
+    raw = [a for part in parts.values() for a in part]
+    if len({a.lines is None for a in raw}) > 1:
+        raise Error(f"{name}: some layouts hold boxes and some hold lines")
+    check_units(raw, name)
+    counts = Counter[str]()
+    for part in parts.values():
+        tidy_up(part, min_area, counts)
+    # The work grows as the square of a layout's length, so a few freaks may not set the limit.
+    lengths = np.array([len(a) for part in parts.values() for a in part])
+    usual = int(np.clip(2 * np.percentile(lengths, 99), 32, MAX_ELEMENTS))
+    limit = slots or NAMED.get(where.lower(), [0])[0] or usual
+    unfit: dict[str, Callable[[Layout], bool]] = {
+        "empty layouts": lambda a: not len(a),
+        f"layouts with fewer than {fewest} elements": lambda a: len(a) < fewest,
+        f"layouts with more than {limit} elements": lambda a: len(a) > limit,
+        f"layouts with more than {relations} relations": lambda a: len(a.relations) > relations,
+    }
+    for (what, fails), part in itertools.product(unfit.items(), parts.values()):
+        counts["dropped {:,} " + what] += sum(map(fails, part))
+        part[:] = itertools.filterfalse(fails, part)
+    parts = split(parts, counts)
+    notes = [what.format(count) for what, count in counts.items() if count]
+    if not parts["train"]:
+        raise Error(f"{name}: nothing is left to train on: {'; '.join(notes) or 'all the layouts have one id'}")
+    schema = summarise(name, parts, slots, notes)
     sizes = ", ".join(f"{len(part):,} {s}" for s, part in parts.items())
-    kind = "segments" if lines else f"boxes of {len(labels)} classes"
-    head = [f"Loaded {name}: {len(everything):,} layouts", *notes, f"kept {sizes}; up to {schema.slots} {kind}"]
-    return Dataset(schema, parts["train"], parts["val"], parts["test"], everything, "\n  ".join(head))
+    kind = "segments" if schema.lines else f"boxes of {len(schema.labels)} classes"
+    report = [f"Loaded {name}: {len(raw):,} layouts", *notes, f"kept {sizes}; up to {schema.slots} {kind}"]
+    return Dataset(schema, parts["train"], parts["val"], parts["test"], raw, "\n  ".join(report), where)
 
 
-# ---- 5. Layouts as tensors -------------------------------------------------------------------------------------------
-# B layouts become "rows" of shape (B, N, 7), one row for each of N slots:
-#
-#     x, y, w, h (fractions of the page) | page width, height (over the set's longest side) | class (0: an empty slot)
-#
-# A condition is the same array with NaN wherever the model is to choose.
+# ---- 5. Rows: layouts as tensors -------------------------------------------------------------------------------------
+# B layouts become "rows" of shape (B, N, ROW), one row for each of N slots. A request is the same array, with NaN
+# wherever the model is to choose.
+
+XYWH = slice(0, 4)  # the element, in fractions of its page
+WH = slice(2, 4)
+PAGE = slice(4, 6)  # the page's width and height, over the longest side in the data
+LABEL = 6  # its class, from 1; 0 is an empty slot
+ROW = 7
 
 
-def to_rows(layouts: Sequence[Layout], schema: Schema, closed: bool = True) -> Tensor:
-    """If `closed`, the slots past a layout's last element are known to be empty; if not, they are unknown."""
-    for a in layouts:
-        if len(a) > schema.slots:
-            raise Error(f"layout {a.id or 1} has {len(a)} elements; this model's limit is {schema.slots}")
-        if len(a) and (a.lines is not None) != schema.lines:
-            raise Error(f"this model was trained on {'line segments' if schema.lines else 'boxes'}")
+def to_rows(layouts: Sequence[Layout], schema: Schema) -> Tensor:
+    """Each layout's elements, in their order, and then empty slots."""
+    if (longest := max(map(len, layouts), default=0)) > schema.slots:
+        raise Error(f"a layout has {longest} elements; this model's limit is {schema.slots}")
     names = [name for a in layouts for name in a.labels]
-    classes = {name: math.nan if name is None else 1 + find(name, schema.labels) for name in dict.fromkeys(names)}
+    known = [name for name in dict.fromkeys(names) if name is not None]
+    number = dict(zip(known, find(known, schema.labels), strict=True))
     xywh, owner = flatten(layouts)
     slot = np.arange(len(owner)) - np.searchsorted(owner, owner)
-    rows = np.full((len(layouts), schema.slots, 7), np.nan, np.float32)
-    rows[..., 4:6] = np.array([(a.width, a.height) for a in layouts]).reshape(-1, 1, 2) / max(schema.pages[2])
-    rows[..., 6] = 0 if closed else np.nan
-    rows[owner, slot, :4], rows[owner, slot, 6] = xywh, [classes[name] for name in names]
+    pages = np.array([(a.width, a.height) for a in layouts]).reshape(-1, 1, 2)
+    rows = np.full((len(layouts), schema.slots, ROW), np.nan, np.float32)
+    rows[..., PAGE] = pages / max(schema.pages[2])
+    rows[..., LABEL] = 0
+    rows[owner, slot, XYWH] = xywh
+    rows[owner, slot, LABEL] = [1 + number.get(name, math.nan) for name in names]
     return torch.from_numpy(rows)
 
 
-def order(rows: Tensor) -> Tensor:
-    """(B, N, 1) indices that sort each layout by what is known of it: down the left column, then down the right.
-
-    Where places are unknown, class and then size decide, and unknown rows keep their order. So the order in which
-    a user lists elements tells the model nothing, and it never learns to lean on it.
-    """
-    x, y, w, h, _, _, label = rows.unbind(-1)
-    column = (x > 0.4).float().where(~x.isnan(), 0.5)  # a right column starts near the middle; unknown goes between
-    keys = torch.stack([w, h, label, x, y, column, (label == 0).float()]).nan_to_num(math.inf)
-    index = torch.arange(rows.shape[1], device=rows.device).expand(x.shape)
-    for key in keys:  # stable sorts, from the weakest key to the strongest
-        index = index.gather(1, key.gather(1, index).argsort(dim=1, stable=True))
-    return index[..., None]
+def nearest_pages(pages: np.ndarray, schema: Schema) -> np.ndarray:
+    """For each of these (B, 2) pages, the most like it in the data: in shape above all, and then in size."""
+    if not schema.frames:  # only the range is known
+        return pages.clip(schema.pages[0], schema.pages[2])
+    real = np.unique(np.array(schema.frames)[:, :2], axis=0)
+    measure = np.array([[1, 0, 20], [0, 1, -20]])  # ln width, ln height, and 20 times ln(width / height)
+    ours, theirs = (torch.from_numpy(np.log(p.clip(1e-9)) @ measure) for p in (pages, real))
+    nearest = torch.cdist(ours, theirs, p=1).argmin(1).numpy()
+    return np.where(np.isnan(pages), np.nan, real[nearest])
 
 
-def augment(rows: Tensor, strength: float, lines: bool, rng: torch.Generator) -> Tensor:
-    """Vary each layout a little. What touched the border still does, and edges that lined up or met still do."""
-    u, v, flip = 2 * torch.rand(3, len(rows), 1, 2, generator=rng, device=rows.device) - 1
-    p = torch.stack([rows[..., :2], rows[..., :2] + rows[..., 2:4]])  # (2, B, N, 2) both corners, or both ends
-    if lines:  # a drawing fills its frame, so bend it within; and a room in a mirror is still a room
-        p = p + strength * p * (1 - p) * (u + v * (2 * p - 1))
-        p[..., 0] = torch.where((flip[..., 0] < 0) & (strength > 0), 1 - p[..., 0], p[..., 0])
-    else:  # a page has margins: move each, and stretch all that lies between
-        low, high = p[0].nan_to_num(1).amin(1, keepdim=True), p[1].nan_to_num(0).amax(1, keepdim=True)
-        reach, share = strength / 4 * (high - low), (p - low) / (high - low + 1e-9)
-        p = p + (1 - share) * u * reach.minimum(low) + share * v * reach.minimum(1 - high)
-    return torch.cat([p[0], p[1] - p[0], rows[..., 4:]], -1)
+def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> list[Layout]:
+    """Back to pixels, on a page that the data has. A request's elements lead its rows, and keep what they gave."""
+    array = rows.cpu().double().numpy()
+    pages = nearest_pages(array[:, 0, PAGE] * max(schema.pages[2]), schema)
+    layouts = []
+    for i, request in enumerate(requests or [Layout([])] * len(array)):
+        filled = array[i, array[i, :, LABEL] > 0]
+        chosen = [schema.labels[int(number) - 1] for number in filled[:, LABEL]]
+        labels = [asked or name for asked, name in itertools.zip_longest(request.labels, chosen)]
+        width, height = pages[i].tolist() if math.isnan(request.width) else (request.width, request.height)
+        request = replace(request, labels=labels, width=width, height=height, id=request.id or str(i + 1))
+        layouts.append(place(request, filled[:, XYWH], schema))
+    return layouts
 
 
-def orient(rows: Tensor) -> Tensor:
-    """A segment is the same from either end: start from the upper left one. (Boxes already do.)"""
-    start, size = rows[..., :2], rows[..., 2:4]
-    back = size.sum(-1, keepdim=True) < 0
-    return torch.cat([torch.where(back, start + size, start), torch.where(back, -size, size), rows[..., 4:]], -1)
+def place(request: Layout, xywh: np.ndarray, schema: Schema) -> Layout:
+    """Answer a request with a model's (n, 4) boxes, in fractions of the page. Whatever it gave comes back exactly."""
+    page = request.page
+    given = np.full(xywh.shape, np.nan)
+    given[: len(request.shapes)] = request.shapes
+    start, size = xywh[:, :2], xywh[:, 2:]
+    if schema.lines:
+        shapes = corners(xywh).clip(0, 1)
+    else:  # a box stays on its page: one of a given size moves, and any other is trimmed
+        needs = np.fmax(given[:, 2:] / page[2:], schema.smallest)
+        start = np.minimum(start, 1 - needs).clip(0)
+        start = np.where(np.isnan(given[:, :2]), start, given[:, :2] / page[:2])
+        shapes = np.hstack([start, np.minimum(size, 1 - start).clip(schema.smallest)])
+    digits = 5 - int(math.log10(page.max()))  # six digits of the page's longer side, whatever its unit
+    shapes = np.where(np.isnan(given), (shapes * page).round(digits), given)
+    whole = ~np.isnan(given).any(1)
+    mended = int((np.any(faults(xywh, schema.lines), 0) & ~whole).sum())
+    boxes, lines = (None, shapes) if schema.lines else (shapes, None)
+    kept = np.flatnonzero(whole).tolist()
+    return replace(request, boxes=boxes, lines=lines, extra=dict(request.extra), given=kept, mended=mended)
 
 
-def hide(rows: Tensor, share: float, rng: torch.Generator) -> Tensor:
-    """Make training conditions. A `share` of the layouts keep something, by one of four tasks; the rest is NaN."""
-    u, chance, coin = torch.rand(3, len(rows), 1, 1, generator=rng, device=rows.device)  # one each for a layout
-    each = torch.rand(rows.shape, generator=rng, device=rows.device) < chance  # (B, N, 7) a random set of entries
-    column, filled = torch.arange(7, device=rows.device), rows[..., 6:] > 0
-    labels, sizes, page = column == 6, (column == 2) | (column == 3), (column == 4) | (column == 5)
-    tasks = [  # how much of the share each task takes, counted up; and what it keeps
-        (0.45, labels | sizes),
-        (0.75, labels),  # every label, and so the number of elements
-        (0.9, filled & each[..., :1]),  # some whole elements
-        (1.0, torch.where(filled, each, coin < 0.5)),  # any mix of entries, and perhaps which slots are empty
-    ]
-    known = torch.zeros_like(each)
-    for end, kept in reversed(tasks):
-        known = torch.where(u < end * share, kept, known)
-    with_page = (u < share) & ((coin * 10).frac() < 0.75)  # the coin's later digits are another coin
-    return rows.where(torch.where(page, with_page, known), math.nan)
+# ---- 6. Requests: layouts with gaps ----------------------------------------------------------------------------------
 
 
 def keep(layouts: Sequence[Layout], what: str) -> list[Layout]:
     """Turn layouts into requests that keep their "labels", their labels and "sizes", or their whole "boxes"."""
-    mask = {"labels": [np.nan] * 4, "sizes": [np.nan, np.nan, 1, 1], "boxes": [1] * 4}[what]
-    return [a if a.lines is not None else replace(a, boxes=a.boxes * mask) for a in layouts]
+    mask = {"labels": [np.nan] * 4, "sizes": [np.nan, np.nan, 1, 1]}.get(what, [1] * 4)
+    return [a.with_shapes(a.shapes * mask) for a in layouts]
 
 
-def conditions(
-    requests: int | Sequence[Layout], schema: Schema, complete: bool, trained: bool
-) -> tuple[list[Layout], Tensor]:
-    """Check what a model is asked for, and return it as layouts and as rows. A number asks for free samples."""
-    asked = [Layout([])] * requests if isinstance(requests, int) else list(requests)
+def on_page(a: Layout, schema: Schema) -> Layout:
+    """The request, with the sides of its page that it leaves open taken from the shape of the commonest page."""
+    width, height = schema.pages[1]
+    scale = a.width / width if a.width > 0 else a.height / height if a.height > 0 else 1
+    width, height = np.where(a.page > 0, a.page, scale * np.array([width, height] * 2))[:2].tolist()
+    return replace(a, width=width, height=height)
+
+
+def asks(a: Layout) -> bool:
+    """Does a request give anything beyond its page and its number of elements?"""
+    return any(a.labels) or not np.isnan(a.shapes).all()
+
+
+def check_requests(
+    requests: int | Layout | Sequence[Layout], schema: Schema, rough: bool = False, conditioned: bool = True
+) -> list[Layout]:
+    """Give every request an id, or name the first that cannot be met, and why. A number asks for empty ones."""
+    if isinstance(requests, int):
+        requests = [Layout([])] * requests
+    asked = []
+    for number, a in enumerate([requests] if isinstance(requests, Layout) else requests, 1):
+        a = replace(a, id=a.id or str(number))
+        with at(f"{a.origin}request {a.id}"):
+            if len(a.shapes) != len(a):
+                raise Error(f"{len(a.shapes)} boxes but {len(a)} labels")
+            if len(a) > schema.slots:
+                raise Error(f"{len(a)} elements; this model's limit is {schema.slots}")
+            if asks(a) and not conditioned:
+                raise Error("this model was trained with --conditions 0, so it cannot be given elements")
+            if asks(a) and (a.lines is not None) != schema.lines:
+                raise Error(f"this model was trained on {'line segments' if schema.lines else 'boxes'}")
+            find(filter(None, a.labels), schema.labels)
+            if not np.isnan(np.append(a.shapes, a.page)).all():  # pixels need a page
+                a = on_page(a, schema)
+            if rough and not np.isfinite(a.shapes).all():
+                raise Error("to be tidied, every box must be there, however roughly")
+            if not rough and a.lines is None:
+                check_fit(a, schema)
+        asked.append(a)
     if not asked:
         raise Error("ask for at least one layout")
-    if not trained and any(map(len, asked)):
-        raise Error("this model was trained with --conditions 0, so it cannot be given elements")
-    for i, a in enumerate(asked):
-        if len(a.shapes) != len(a):
-            raise Error(f"request {i + 1} has {len(a.shapes)} boxes but {len(a)} labels")
-        if math.isnan(a.width + a.height) and not np.isnan(a.shapes).all():  # pixels need a page: take the usual one
-            width, height = page_of(a, schema)
-            asked[i] = replace(a, width=width, height=height)
-    rows = orient(to_rows(asked, schema, closed=not complete and not isinstance(requests, int)))
-    pages = np.array([(a.width, a.height) for a in asked])
-    # A page unlike any in training (a 300 dpi scan, say) would only confuse: boxes are fractions, so leave it unsaid.
-    rows[torch.from_numpy(((pages < schema.pages[0]) | (pages > schema.pages[2])).any(1)), :, 4:6] = math.nan
-    return asked, rows
+    return asked
 
 
-def rounded(lengths: np.ndarray, page: np.ndarray) -> np.ndarray:
-    """To six digits of the page's longer side, whatever its unit."""
-    scale = 10.0 ** (5 - np.trunc(np.log10(page.max(-1, keepdims=True))))
-    return (lengths * scale).round() / scale
+def check_fit(a: Layout, schema: Schema) -> None:
+    xywh = a.boxes / a.page  # what is left open is NaN, and fails no comparison
+    least = np.nan_to_num(xywh, nan=1e-9)
+    for number in np.flatnonzero(np.any(faults(least, lines=False), 0)):
+        box = f"box {number + 1}, {a.boxes[number].tolist()},".replace("nan", "null")
+        raise Error(f"{box} is empty, or does not fit on a page of {a.width:g} x {a.height:g}")
+    area = (least[:, 2] * least[:, 3]).sum()
+    if area > 1.01 and schema.collisions[0] == 0 and np.isnan(xywh).any():
+        raise Error(f"its boxes need {area:.0%} of the page, and this model's boxes do not overlap")
 
 
-def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> list[Layout]:
-    """Back to pixels. A request's elements lead its rows; whatever it gave comes back exactly, in its order."""
-    array, requests = rows.cpu().double().numpy(), requests or [Layout([])] * len(rows)
-    pages = (array[..., 4:6].mean(1) * max(schema.pages[2])).clip(schema.pages[0], schema.pages[2])
-    pages = pages.round() if min(schema.pages[0]) >= 50 else pages
-    asked = np.array([(a.width, a.height) for a in requests], float)
-    page = np.where(np.isnan(asked), pages, asked)[:, None]  # (B, 1, 2)
-    listed = np.arange(array.shape[1]) < np.array([len(a) for a in requests])[:, None]  # (B, N)
-    given = np.full((*listed.shape, 4), np.nan)
-    given[listed] = np.concatenate([a.shapes for a in requests])
-    start, size = array[..., :2] * page, array[..., 2:4] * page
-    if schema.lines:
-        shapes = np.dstack([start.clip(0, page), (start + size).clip(0, page)])
-    else:  # a box stays on its page: one of a given size moves, any other is trimmed
-        start = rounded(np.fmin(start, page - np.fmax(given[..., 2:], page / 500)).clip(0), page)
-        start = np.where(np.isnan(given[..., :2]), start, given[..., :2])
-        shapes = np.dstack([start, np.minimum(size, page - start).clip(page / 500)])
-    shapes = np.where(np.isnan(given), rounded(shapes, page), given)
-    kept, whole = (array[..., 6] > 0) | listed, ~np.isnan(given).any(-1)
-    faulty = np.any(list(faults(array[..., :4].reshape(-1, 4), schema.lines).values()), 0).reshape(kept.shape)
-    mended, layouts = (faulty & kept & ~whole).sum(1).tolist(), []
-    for i, (ask, slots, (width, height)) in enumerate(zip(requests, kept, page[:, 0].tolist(), strict=True)):
-        classes = array[i, slots, 6].tolist()
-        labels = [name or schema.labels[int(c) - 1] for name, c in itertools.zip_longest(ask.labels, classes)]
-        rest: Any = {"lines" if schema.lines else "boxes": shapes[i, slots], "given": whole[i, slots].tolist()}
-        layouts.append(Layout(labels, width=width, height=height, id=ask.id or str(i + 1), mended=mended[i], **rest))
-    return layouts
+def add_request_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    kept = "keep only this much of --given; boxes: add the rest of the page; rough: tidy them"
+    add("--keep", choices=["labels", "sizes", "boxes", "rough"], help=kept)
+    add("--roughness", type=between(1e-4, 1.0), help="edges are off by about this share of the page (default: 0.01)")
+    add("--labels", help='the elements to place, like "title,text,text,figure"')
+    add("--page", type=page_size, help="the page's width and height, like 595x842")
+    add("--elements", type=between(1, MAX_ELEMENTS), help="exactly this many elements")
 
 
-def vocabulary(schema: Schema) -> tuple[list[str], int]:
-    """The words of scene graphs, and the index of the first that is a predicate."""
-    return ["[PAD]", "[MASK]", *schema.labels, *(schema.predicates or RELATIONS)], 2 + len(schema.labels)
+def read_requests(args: argparse.Namespace) -> tuple[list[Layout], bool, float]:
+    """What those flags ask for: (the requests, whether elements may be added to them, their roughness)."""
+    if args.roughness and args.keep != "rough":
+        raise Error("--roughness goes with --keep rough")
+    if (args.keep and not args.given) or (args.given and args.labels is not None):
+        raise Error("--keep goes with --given FILE, and --labels goes without it")
+    labels = [label.strip() for label in (args.labels or "").split(",") if label.strip()]
+    if args.labels is not None and not labels:
+        raise Error('--labels is empty; write it like "title,text,text,figure"')
+    requests = []
+    for a in keep(read(args.given, request=True), args.keep) if args.given else [Layout(labels)]:
+        if args.page:  # what was given keeps its place on the new page
+            scale = np.nan_to_num(np.tile(args.page, 2) / a.page, nan=1)
+            a = a.with_shapes(a.shapes * scale, width=args.page[0], height=args.page[1])
+        if args.elements:
+            more = args.elements - len(a)
+            if more < 0:
+                raise Error(f"{a.origin}request {a.id or 1}: it has {len(a)} elements, more than --elements")
+            a = a.with_shapes(np.vstack([a.shapes, np.full((more, 4), np.nan)]), labels=a.labels + [None] * more)
+        requests += [a] * (args.n or (1 if args.given else 12))
+    check_scale(requests, args.given)
+    free = not labels and not args.given
+    complete = (free or args.keep == "boxes") and not args.elements
+    return requests, complete, (args.roughness or 0.01) if args.keep == "rough" else 0.0
 
 
-def graph_arrays(layouts: Sequence[Layout], schema: Schema, sentences: int, with_boxes: bool) -> list[np.ndarray]:
-    """Scene graphs, padded with zeros: (B, N) words; (B, T, 3) subject, word, object; (B, N, 4) centres and sizes."""
-    words, first = vocabulary(schema)
-
-    def numbers(names: list[str], start: int, known: list[str], what: str) -> list[int]:
-        table = {name: 1 if fold(name) == "[mask]" else start + find(name, known, what) for name in sorted(set(names))}
-        return [table[name] for name in names]
-
-    for a in layouts:
-        if not 0 < len(a) <= schema.slots or len(a.relations) > sentences:
-            raise Error(
-                f"graph {a.id or 1} has {len(a)} objects and {len(a.relations)} relations; this model takes "
-                f"1 to {schema.slots} objects and up to {sentences} relations"
-            )
-    counts = np.array([(len(a), len(a.relations)) for a in layouts]).T
-    stated = [triple for a in layouts for triple in a.relations]
-    has_object, has_triple = (np.arange(max(1, n.max())) < n[:, None] for n in counts)
-    labels, triples = np.zeros(has_object.shape, np.int64), np.zeros((*has_triple.shape, 3), np.int64)
-    labels[has_object] = numbers([name for a in layouts for name in a.labels], 2, words[2:first], "object")
-    predicates = numbers([p for _, p, _ in stated], first, words[first:], "relation")
-    triples[has_triple] = np.array([(s, p, o) for (s, _, o), p in zip(stated, predicates, strict=True)]).reshape(-1, 3)
-    boxes = np.zeros((*has_object.shape, 4), np.float32)
-    if with_boxes:
-        boxes[has_object] = flatten(layouts)[0]
-        boxes[..., :2] += boxes[..., 2:] / 2
-    return [labels, triples, boxes]
+def page_size(text: str) -> list[float]:
+    """An argparse type: 595x842."""
+    width, height = map(between(1e-3, 1e9), text.lower().split("x"))
+    return [width, height]
 
 
-def page_of(a: Layout, schema: Schema) -> np.ndarray:
-    """A request's width and height; where it gives none, those of the usual page."""
-    return np.where(np.isnan([a.width, a.height]), schema.pages[1], [a.width, a.height])
-
-
-def place(graph: Layout, xywh: np.ndarray, schema: Schema, number: int) -> Layout:
-    """Give a scene graph these boxes, which are in fractions of its own page or, if it has none, of the usual one."""
-    page = page_of(graph, schema)
-    start = rounded(xywh[: len(graph), :2].clip(0) * page, page)
-    boxes = np.hstack([start, rounded(np.minimum(xywh[: len(graph), 2:] * page, page - start), page)])
-    return Layout(graph.labels, boxes, page[0].item(), page[1].item(), graph.id or str(number), graph.relations)
-
-
-# ---- 6. Pictures -----------------------------------------------------------------------------------------------------
+# ---- 7. Pictures -----------------------------------------------------------------------------------------------------
 
 
 @contextmanager
@@ -835,145 +964,224 @@ def figure(path: str | Path | None, width: float, height: float) -> Iterator["Fi
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         fig = Figure((width, height), dpi=100)
         yield fig
-        if path:
-            buffer = io.BytesIO()
-            fig.savefig(buffer, format="png")
-            write_bytes(path, buffer.getvalue())
+        buffer = io.BytesIO()
+        fig.savefig(buffer, format="png", bbox_inches="tight")
+    vars(fig)["_repr_png_"] = buffer.getvalue  # what Jupyter shows, if this is a cell's last value
+    if path:
+        write_bytes(path, buffer.getvalue())
 
 
 def draw(
-    layouts: Sequence[Layout] | dict[str, Sequence[Layout]],
+    layouts: Layout | Sequence[Layout] | dict[str, Sequence[Layout]],
     path: str | Path | None = None,
     labels: Sequence[str] = (),
-    columns: int | Sequence[int] = 4,
+    columns: int = 6,
     captions: Sequence[str] = (),
-    beside: Sequence[str] = (),
     named: bool = False,
 ) -> "Figure":
-    """Draw a grid of layouts, or several titled grids side by side, each page at its own aspect ratio.
+    """Draw one layout, a grid of them, or several titled grids one under another.
 
-    `labels` fixes the classes' colours, `captions` go under the pages, `beside` to the left of the rows, and
-    `named` writes each box's label on it.
+    `labels` fixes the classes' colours, `captions` go under the pages, and `named` writes each box's label on it.
     """
     from matplotlib import colormaps
     from matplotlib.collections import LineCollection, PolyCollection
     from matplotlib.patches import Patch
 
-    grids = {title: g for title, g in (layouts if isinstance(layouts, dict) else {"": layouts}).items() if g}
-    pages = [a for grid in grids.values() for a in grid]
+    if not isinstance(layouts, dict):
+        layouts = {"": [layouts] if isinstance(layouts, Layout) else layouts}
+    pages = [a for grid in layouts.values() for a in grid]
     used = {fold(name): name for a in pages if a.lines is None for name in a.labels}
-    palette = [colormaps[m](i) for m, i in [*(("tab10", i) for i in range(10)), *(("tab20b", i) for i in range(20))]]
+    palette = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
     colours = dict(zip(dict.fromkeys([*map(fold, labels), *sorted(used)]), itertools.cycle(palette)))
-    counts = np.array([len(grid) for grid in grids.values()])
-    wide = np.minimum(columns, counts)  # columns in each grid
-    cell = np.max([np.array([a.width, a.height]) / max(a.width, a.height) for a in pages], 0).clip(0.6)
-    pitch, left = cell + (0.08, 0.3 if captions else 0.08), 1.3 if beside else 0.05
-    starts = left + np.cumsum([0, *(wide * pitch[0] + 0.2)])
-    size = np.array([starts[-1] - 0.2, np.ceil(counts / wide).max() * pitch[1]])
-    keys = [key for key in colours if key in used and not named][:30]
-    inch, per_row = 2.1 if named else 1.6, max(1, int(size[0] * 1.3))
-    size = np.maximum(size + (0, 0.25 + 0.15 * math.ceil((len(keys) + 1) / per_row)), (2, 0))
-    with figure(path, *(size * inch)) as fig:
-        ax = fig.add_axes((0, 0, 1, 1), xlim=(0, size[0]), ylim=(size[1] - 0.2, -0.2))  # one axes for all: far faster
-        ax.set_axis_off()
-        corners, caption = np.array([[0, 1], [2, 1], [2, 3], [0, 3]]), iter(captions)
-        for g, (title, grid) in enumerate(grids.items()):
+    # All pages share one pair of axes, which is far faster than one each. Its unit is the longer side of a page.
+    cell = np.max([a.page[:2] / a.page.max() for a in pages], 0).clip(0.5)
+    pitch = cell + (0.08, 0.22 if captions else 0.08)
+    right = pitch[0] * min(columns, max(map(len, layouts.values())))
+    outline = [[0, 1], [2, 1], [2, 3], [0, 3]]  # a box's four points, from its left, top, right and bottom
+    caption = iter(captions)
+    with figure(path, 1, 1) as fig:
+        ax = fig.add_axes((0, 0, 1, 1))
+        top = 0.0
+        for title, grid in layouts.items():
             title = title.encode(errors="surrogateescape").decode(errors="replace")  # a file's name is any bytes
-            ax.text(starts[g], -0.06, title, size=11, weight="bold")
+            title = textwrap.fill(title, max(30, int(22 * right)), max_lines=4)
+            ax.text(0, top + 0.02, title, size=10, weight="bold", va="top")
+            top += 0.06 + 0.11 * len(title.splitlines())
             for i, a in enumerate(grid):
-                origin = pitch * (i % wide[g], i // wide[g]) + (starts[g], 0)
-                scale = min(cell / (a.width, a.height))
-                frame = origin + np.array([0, 0, a.width, a.height])[corners] * scale
+                origin = pitch * (i % columns, i // columns) + (0, top)
+                scale = min(cell / a.page[:2])
+                frame = origin + scale * np.array([0, 0, a.width, a.height])[outline]
                 ax.add_collection(PolyCollection([frame], facecolors="none", edgecolors="0.6", linewidths=0.7))
-                under = textwrap.fill(next(caption, ""), int(cell[0] * inch * 16), max_lines=3)
-                ax.text(origin[0], frame[2, 1] + 0.02, under, size=7, va="top")
-                given = np.array(a.given or [False] * len(a), bool)
+                ax.text(origin[0], frame[2, 1] + 0.02, next(caption, ""), size=7, va="top")
                 if a.lines is not None:
-                    ends, ink = origin + a.lines.reshape(-1, 2, 2) * scale, np.where(given, "C3", "C0").tolist()
+                    ink = ["C3" if k in a.given else "C0" for k in range(len(a))]
+                    ends = origin + scale * a.lines.reshape(-1, 2, 2)
                     ax.add_collection(LineCollection(list(ends), colors=ink, linewidths=0.9))
                     continue
-                polygons = origin + np.hstack([a.boxes[:, :2], a.boxes[:, :2] + a.boxes[:, 2:]])[:, corners] * scale
-                edge = [colours[fold(name)] for name in a.labels]
-                face = [(*c[:3], 0.18 if named else 0.35) for c in edge]
-                ax.add_collection(PolyCollection(list(polygons), facecolors=face, edgecolors=edge, linewidths=0.9))
-                ax.add_collection(PolyCollection(list(polygons[given]), facecolors="none", edgecolors="k", hatch="///"))
-                for name, (x, y), c in zip(numbered(a.labels), polygons[:, 0], edge, strict=True) if named else ():
-                    ax.text(x + 0.01, y + 0.01, name, size=7, va="top", color="w", bbox={"fc": c, "lw": 0, "pad": 0.6})
-        for i, text in enumerate(beside):
-            wrapped = [line for part in text.split("\n") for line in textwrap.wrap(part, int(inch * 16))]
-            ax.text(0.04, i * pitch[1] + cell[1] / 2, "\n".join(wrapped[:12]), size=8, va="center")
-        legend = [(Patch(color=colours[key], alpha=0.6), used[key][:20]) for key in keys]
-        legend += [(Patch(fc="w", ec="k", hatch="///"), "given")] * any(any(a.given) for a in pages if a.lines is None)
-        if legend:
-            fig.legend(*zip(*legend, strict=True), loc="lower center", ncols=per_row, frameon=False)
+                boxes = origin + scale * corners(a.boxes)[:, outline]
+                edge = np.reshape([colours[fold(name)] for name in a.labels], (-1, 4))
+                ax.add_collection(PolyCollection(list(boxes), facecolors=edge * (1, 1, 1, 0.3), edgecolors=edge))
+                hatched = [boxes[k] for k in a.given]
+                ax.add_collection(PolyCollection(hatched, facecolors="none", edgecolors="k", hatch="///"))
+                for name, (x, y) in zip(numbered(a.labels) if named else [], boxes[:, 0], strict=False):
+                    ax.text(x + 0.01, y + 0.01, name, size=7, va="top", bbox={"fc": "w", "lw": 0, "pad": 0.5})
+            top += pitch[1] * math.ceil(len(grid) / columns)
+        ax.set(xlim=(-0.02, right), ylim=(top, 0))
+        ax.set_axis_off()
+        fig.set_size_inches(1.7 * right, 1.7 * top)
+        keys = [key for key in colours if key in used][:30]
+        if keys and not named:
+            patches = [Patch(color=colours[key], alpha=0.6) for key in keys]
+            names = [used[key][:20] for key in keys]
+            fig.legend(patches, names, loc="upper left", bbox_to_anchor=(0, 0), ncols=int(right) + 1, frameon=False)
     return fig
 
 
-def draw_trajectory(noisy: list[Layout], guesses: list[Layout], path: Path, labels: Sequence[str]) -> None:
-    """Figure 3 of the Dolfin paper: one sample on its way from noise to a layout."""
-    steps = np.unique(np.linspace(0, len(noisy) - 1, 8).round().astype(int))
-    frames, captions = [row[i] for row in (noisy, guesses) for i in steps], [f"after step {i + 1}" for i in steps]
-    draw(frames, path, labels, len(steps), captions, beside=["The noisy layout", "The model's guess at the end"])
+def draw_losses(losses: Sequence[float], history: Sequence[Sequence[float]], path: Path) -> None:
+    """A run's loss at every step, and from `history` (step, mean loss, held-out loss) at every report."""
+    with figure(path, 6, 3.6) as fig:
+        ax = fig.add_subplot(xlabel="step", ylabel="loss")
+        groups = np.array_split(losses, min(len(losses), 200))
+        ax.plot(np.cumsum([len(g) for g in groups]), [g.mean() for g in groups], label="training")
+        steps, _, held_out = np.transpose(history)
+        ax.plot(steps, held_out, "o", label="held-out (averaged weights)")
+        ax.legend()
 
 
-def render(layout: Layout, labels: Sequence[str] = (), side: int = 512) -> np.ndarray:
-    """One layout as (height, width, 3) bytes: segments white on black, as ControlNet takes them, or boxes on white."""
-    from matplotlib import colormaps
+def render(layout: Layout, side: int = 512) -> np.ndarray:
+    """Line segments as (height, width, 3) bytes, white on black, as ControlNet takes them."""
     from matplotlib.backends.backend_agg import RendererAgg
     from matplotlib.path import Path as Outline
     from matplotlib.transforms import Affine2D
 
-    scale = side / max(layout.width, layout.height)
-    w, h = (max(8, round(length * scale / 8) * 8) for length in (layout.width, layout.height))  # image models want 8s
-    canvas, to_pixels = RendererAgg(w, h, 72), Affine2D().scale(w / layout.width, -h / layout.height).translate(0, h)
+    eighths = np.round(layout.page[:2] / layout.page.max() * side / 8).clip(1)  # image models want multiples of 8
+    w, h = 8 * eighths.astype(int)
+    canvas = RendererAgg(w, h, 72)
+    pixels = np.asarray(canvas.buffer_rgba())
+    pixels[:] = 0, 0, 0, 255
     pen: Any = canvas.new_gc()
     pen.set_foreground("w")
     pen.set_linewidth(1.5)
-    np.asarray(canvas.buffer_rgba())[:] = (255,) * 4 if layout.lines is None else (0, 0, 0, 255)
-    if layout.lines is not None:
-        for ends in layout.lines.reshape(-1, 2, 2):
-            canvas.draw_path(pen, Outline(ends), to_pixels)
-    else:  # the largest first, so that none is hidden
-        for i in np.argsort(-layout.boxes[:, 2] * layout.boxes[:, 3], kind="stable"):
-            place = Affine2D().scale(*layout.boxes[i, 2:]).translate(*layout.boxes[i, :2]) + to_pixels
-            colour = colormaps["turbo"]((find(layout.labels[i], labels) + 0.5) / len(labels))
-            canvas.draw_path(pen, Outline.unit_rectangle(), place, colour)
-    return np.array(canvas.buffer_rgba())[..., :3]
+    to_pixels = Affine2D().scale(w / layout.width, -h / layout.height).translate(0, h)
+    for ends in layout.lines.reshape(-1, 2, 2):
+        canvas.draw_path(pen, Outline(ends), to_pixels)
+    return pixels[..., :3].copy()
 
 
-def write_samples(out: Path, samples: list[Layout], schema: Schema, pictures: bool = True, **how: Any) -> None:
-    """samples.jsonl, samples.png (beside `real` layouts, if any), and for segments an image of each for ControlNet."""
+def write_samples(out: Path, samples: list[Layout], shown: dict[str, Sequence[Layout]], **how: Any) -> None:
+    """samples.jsonl; samples.png of the `shown` grids, if any; and for segments, an image of each for ControlNet."""
+    if not samples:
+        return
     write(out / "samples.jsonl", samples)
-    if pictures:
-        grids = {f"Generated, from {schema.name}": samples[:12], "Training data": how.pop("real", [])[:12]}
-        draw(grids, out / "samples.png", schema.labels, **how)
-    if pictures and schema.lines:
-        from matplotlib.image import imsave
+    with optional():
+        for earlier in [out / "samples.png", *out.glob("controlnet/[0-9][0-9][0-9][0-9][0-9]*.png")]:
+            earlier.unlink(missing_ok=True)  # they show other samples
+        if shown:
+            draw(shown, out / "samples.png", **how)
+        if shown and samples[0].lines is not None:
+            from matplotlib.image import imsave
 
-        (out / "controlnet").mkdir(exist_ok=True)
-        for i, layout in enumerate(samples, 1):
-            imsave(out / "controlnet" / f"{i:05}.png", render(layout))
-    print(f"Wrote {len(samples):,} layouts to {out / 'samples.jsonl'}" + ", and samples.png" * pictures)
+            (out / "controlnet").mkdir(exist_ok=True)
+            for i, layout in enumerate(samples, 1):
+                imsave(out / "controlnet" / f"{i:05}.png", render(layout))
+    say(f"Wrote {len(samples):,} layouts to {out / 'samples.jsonl'}")
 
 
-# ---- 7. Runs: the command line, checkpoints and progress, which are the same for every model -------------------------
+# ---- 8. Errands: messages, flags, devices, folders and checkpoints ---------------------------------------------------
 
-FORMAT = 1  # of checkpoints
+FORMAT = 2  # of checkpoints
 CPU_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities()["avx512_bf16"]
 
 
-def setting(default: Any, help: str, *allowed: Any) -> Any:
+def say(text: str, stream: Any = None) -> None:
+    """Print, from the first process only. A pipe or terminal that has closed is no reason to lose work."""
+    stream = stream or sys.stdout
+    if os.environ.get("RANK", "0") == "0":
+        try:
+            print(text, file=stream, flush=True)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def note(text: str) -> None:
+    say(text, sys.stderr)
+
+
+@contextmanager
+def optional() -> Iterator[None]:
+    """For pictures: one that cannot be written, perhaps because a viewer holds it, costs only a note."""
+    try:
+        yield
+    except (Error, OSError) as e:
+        note(f"warning: {e}")
+
+
+def time_left(seconds: float, done: float) -> str:
+    left = max(0, round(seconds / done - seconds))
+    return f"{left // 60}:{left % 60:02} left"
+
+
+def in_parts(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    """The items, `size` at a time, with a line of progress whenever five seconds have passed."""
+    start = shown = time.monotonic()
+    for i in range(0, len(items), size):
+        if time.monotonic() > shown + 5:
+            shown = time.monotonic()
+            note(f"{i:,} of {len(items):,} layouts, {time_left(shown - start, i / len(items))}")
+        yield items[i : i + size]
+
+
+@contextmanager
+def interruptions() -> Iterator[list[int]]:
+    """Inside, Ctrl-C, a kill or a closed terminal only lands in the list, so that a loop can stop when it is safe."""
+    seen: list[int] = []
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        signals.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        signals = []
+    before = {s: signal.signal(s, lambda number, _: seen.append(number)) for s in signals}
+    try:
+        yield seen
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def run_command(command: Callable[[], None]) -> None:
+    """Run a command so that what the user can mend ends as one line and an exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # print any label on any console
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        command()
+    except (Error, OSError) as e:
+        sys.exit(f"error: {e}")
+    except (MemoryError, RuntimeError) as e:
+        if isinstance(e, RuntimeError) and not re.search("(out of|allocate|enough) memory", str(e)):
+            raise
+        sys.exit("error: out of memory. Lower --batch, --slots, --width or --layers; to sample, -n")
+    except KeyboardInterrupt as e:
+        note(str(e) or "Stopped.")
+        sys.exit(130)
+
+
+def setting(default: T, help: str, *allowed: object) -> T:
     """A field of a model's Config, and so a flag. `allowed` is the lowest and highest number, or the choices."""
     return field(default=default, metadata={"help": help, "allowed": allowed})
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def check_settings(cfg: Any) -> None:
     for f in fields(cfg):
-        value, allowed, flag = getattr(cfg, f.name), f.metadata["allowed"], "--" + f.name.replace("_", "-")
-        if isinstance(f.default, str) and allowed and value not in allowed:
-            raise Error(f"{flag} must be one of {', '.join(allowed)}, not {value!r}")
-        if not isinstance(f.default, str) and allowed and not allowed[0] <= value <= allowed[1]:
-            raise Error(f"{flag} must be from {allowed[0]:,} to {allowed[1]:,}, not {value}")
+        value, allowed = getattr(cfg, f.name), f.metadata.get("allowed")
+        if allowed and isinstance(f.default, str):
+            if value not in allowed:
+                raise Error(f"{flag(f.name)} must be one of {', '.join(allowed)}, not {value!r}")
+        elif allowed and not allowed[0] <= value <= allowed[1]:
+            raise Error(f"{flag(f.name)} must be from {allowed[0]:,} to {allowed[1]:,}, not {value}")
     if cfg.width % cfg.heads:
         raise Error(f"--width ({cfg.width}) must be a multiple of --heads ({cfg.heads})")
     if cfg.steps and cfg.minutes:
@@ -983,119 +1191,64 @@ def check_settings(cfg: Any) -> None:
 def between(low: float, high: float) -> Callable[[str], Any]:
     """An argparse type: a number in a range, whole if the bounds are."""
 
-    def number(text: str) -> Any:
-        if not low <= type(low)(text) <= high:
+    def number(text: str) -> float:
+        value = type(low)(text)
+        if not low <= value <= high:
             raise argparse.ArgumentTypeError(f"must be from {low:,} to {high:,}")
-        return type(low)(text)
+        return value
 
     return number
 
 
-def arguments(doc: str | None, config: type, sampling: list[str], graphs: bool = False) -> argparse.Namespace:
-    """Parse a model's command line. Training has a flag for each field of Config; `sample` for those in `sampling`."""
-    command = "sample" if sys.argv[1:2] == ["sample"] else "train"
-    parser = argparse.ArgumentParser(
-        usage="%(prog)s [sample] [options]", description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    add = parser.add_argument
-    if command == "train":
+def parser(doc: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
+def flags(doc: str | None, config: type, sampling: Sequence[str] = ()) -> argparse.ArgumentParser:
+    """The flags that every model has for training or, given the names of its `sampling` settings, for sampling."""
+    made = parser(doc)
+    add = made.add_argument
+    if sampling:
+        made.prog += " sample"
+        add("--checkpoint", type=Path, help="a run's model.pt (default: the pretrained weights)")
+        add("--given", type=Path, help="a layout file of requests; null means that the model chooses")
+        add("-n", type=between(1, 1_000_000), help="how many layouts; with --given, for each of its records")
+        add("--seed", type=between(0, 2**31), default=0, help="another seed gives other layouts")
+        add("--no-pictures", dest="pictures", action="store_false", help="write samples.jsonl only")
+    else:
         add("--dataset", help=f"a file, a folder, or one of: {', '.join([*BUILT_IN, *NAMED])}")
-        add("--preset", choices=["fast", "paper"], help="paper: the paper's own settings (default: fast)")
+        add("--preset", choices=["fast", "paper"], default="fast", help="paper: the paper's own settings")
+        add("--init", type=Path, help="start from this checkpoint's weights and settings")
         add("--resume", action="store_true", help="continue the run in --out, or else the latest on this --dataset")
         add("--compile", action="store_true", help="torch.compile the network: for long runs on a GPU")
-    else:
-        add("--checkpoint", type=Path, help="a run's model.pt (default: the pretrained weights)")
-        add("-n", type=between(1, 1_000_000), help="how many layouts")
-        add("--seed", type=between(0, 2**31), default=0, help="another seed gives other layouts")
-        add("--given", type=Path, help="a layout file: one result for each of its layouts, in its order")
-        if graphs:
-            add("--graph", help='a scene graph, like "person left of dog; umbrella above person"')
-        else:
-            add("--keep", choices=["labels", "sizes", "boxes"], help="what to keep of --given; boxes: add the rest")
-            add("--labels", help='the elements to place, like "title,text,text,figure"')
-        add("--no-pictures", dest="pictures", action="store_false", help="write samples.jsonl only")
     add("--out", type=Path, help="folder for the results (default: a new one under runs/)")
-    add("--device", help="cpu, cuda or mps (default: the fastest at hand)")
+    add("--device", help="cpu, cuda or mps (default: cuda if it works, or else cpu)")
     for f in fields(config):
-        kind: Any = {"action": argparse.BooleanOptionalAction} if type(f.default) is bool else {"type": type(f.default)}
-        if command == "train" or f.name in sampling:
-            default = f.default if command == "train" else "the checkpoint's"
-            add("--" + f.name.replace("_", "-"), help=f"{f.metadata['help']} (default: {default})", **kind)
-    args, unknown = parser.parse_known_args(sys.argv[1 + (command == "sample") :], argparse.Namespace(command=command))
-    if unknown:
-        hint = " (to sample, the first word must be `sample`)" * (command == "train")
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
-    args.sampling = {name: getattr(args, name) for name in sampling if getattr(args, name) is not None}
-    return args
+        if f.name in sampling or not sampling:
+            kind: Any = {"action": argparse.BooleanOptionalAction} if f.type is bool else {"type": type(f.default)}
+            default = "the checkpoint's" if sampling else f.default
+            add(flag(f.name), help=f"{f.metadata.get('help', '')} (default: {default})", **kind)
+    return made
 
 
-def start_sampling(name: str, args: argparse.Namespace, schema: Schema) -> Path:
-    """Say which weights are used, and return the folder for the samples."""
-    out = out_folder(args.out, f"{name}-sample", args.given)
-    if (out / "model.pt").exists() and (out / "loss.png").exists():
-        raise Error(f"{out} holds a run, whose samples would be replaced: choose another --out")
-    print(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {schema.name}")
-    return out
-
-
-def sample_command(name: str, args: argparse.Namespace, schema: Schema, generate: Callable[..., list[Layout]]) -> None:
-    """`sample` for the Dolfin models: read the request, call `generate`, write and draw the results."""
-    if bool(args.given) != bool(args.keep) or (args.given and (args.n or args.labels is not None)):
-        raise Error("--given FILE goes with --keep labels|sizes|boxes, and without -n or --labels")
-    labels = [label.strip() for label in (args.labels or "").split(",") if label.strip()]
-    if args.labels is not None and not labels:
-        raise Error('--labels is empty; write it like "title,text,text,figure"')
-    out, requests = start_sampling(name, args, schema), [Layout(labels)] * (args.n or 12)
-    if args.given:
-        layouts = read(args.given, geometry=args.keep != "labels")
-        if args.keep != "labels":
-            check_units(layouts, args.given)
-        requests = keep(layouts, args.keep)
-    samples = generate(
-        requests, complete=args.keep == "boxes" or not (labels or args.given), seed=args.seed, **args.sampling
-    )
-    counts = (", ".join(f"{n} {label}" for label, n in Counter(a.labels).items()) for a in requests[:12])
-    captions = [f"given {text}" + ", with sizes" * (args.keep == "sizes") for text in counts if labels or args.given]
-    write_samples(out, samples, schema, args.pictures, captions=captions)
-
-
-def graph_command(args: argparse.Namespace, schema: Schema, fill_in: Any, generate: Any) -> list[Layout]:
-    """`sample` for scene graphs: read them, `fill_in` any [MASK], call `generate`, write and draw the results."""
-    if (args.graph is None) == (args.given is None) or (args.given and args.n):
-        raise Error('give either --graph "person left of dog" (with -n, if you like) or --given FILE')
-    out = start_sampling("ltnet", args, schema)
-    if args.given:
-        graphs = read(args.given, geometry=False)
-    else:
-        graph, notes = fill_in(parse_graph(args.graph, schema))
-        print(*notes, sep="\n", end="\n" * bool(notes))
-        graphs = [graph] * (args.n or 4)
-    samples = generate(graphs, args.seed, **args.sampling)
-    texts, columns = ([describe(a) for a in samples[:12]], 1) if args.given else ([describe(graph)], 4)
-    write_samples(out, samples, schema, args.pictures, columns=columns, beside=texts, named=True)
-    return samples
-
-
-def run_command(command: Callable[[], None]) -> None:
-    """Run a command so that what the user can mend ends as one line and an exit code."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # print any label on any console, and at once even into a pipe
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    try:
-        command()
-    except (Error, OSError, torch.OutOfMemoryError) as e:
-        sys.exit(f"error: {e}")
-    except KeyboardInterrupt as e:
-        print(str(e) or "Stopped.", file=sys.stderr)
-        sys.exit(130)
+def settings(args: argparse.Namespace, config: type) -> dict[str, Any]:
+    """The fields of a Config that were set on the command line."""
+    return {f.name: getattr(args, f.name) for f in fields(config) if getattr(args, f.name, None) is not None}
 
 
 def pick_device(name: str | None = None) -> torch.device:
-    cuda = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    have = ["cuda"] * bool(cuda) + cuda + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    if name and name not in have:
-        raise Error(f"--device {name} is not available; this machine has: {', '.join(have)}")
-    name = name or have[0]
-    return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+    """The device of that name; by default a CUDA card, if this build of torch can really use it, or else the CPU."""
+    wanted = name or ("cuda" if torch.cuda.device_count() else "cpu")
+    try:
+        device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if wanted == "cuda" else wanted)
+        (torch.ones(1, device=device) + 1).item()  # a card that is too old is counted, and fails at its first sum
+        return device
+    except (RuntimeError, AssertionError, ImportError) as e:
+        reason = str(e).strip().splitlines()[0][:200]
+    if name:
+        raise Error(f"--device {name} is not available: {reason}")
+    note(f"Using the CPU, because the GPU does not work with this build of torch: {reason}")
+    return torch.device("cpu")
 
 
 def fast_bfloat16(device: torch.device) -> bool:
@@ -1105,211 +1258,151 @@ def fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and CPU_BFLOAT16
 
 
-def out_folder(out: Path | None, name: str, source: str | Path | None = None, latest: bool = False) -> Path:
-    """`out`, or else the first unused of runs/NAME, runs/NAME-2, ... (with `latest`, the last used one)."""
-    if out and source and Path(source).resolve() in [out.resolve() / f"{f}.jsonl" for f in ("samples", "layouts")]:
-        raise Error(f"the results could replace {source}: choose another --out")
-    if out and out.is_file():
-        raise Error(f"--out needs a folder, and {out} is a file")
-    if out:
-        return out
-    used = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", f.name) for f in Path("runs").glob("*"))
-    number = max((int(match[1] or 1) for match in used if match), default=0) + (not latest)
-    return Path("runs", name if number < 2 else f"{name}-{number}")
+def run_name(model: str, source: str | Path) -> str:
+    return f"{model}-{Path(source).stem.lower().replace('-', '_')}"
 
 
-def read_checkpoint(path: str | Path | None, model: str | None) -> dict[str, Any]:
-    """A model's checkpoint: a run's model.pt or its folder, or with no path, the pretrained weights."""
-    hint = "" if path else "; give --checkpoint, or copy pretrained/ from the repository"
-    path = Path(path or Path(__file__).with_name("pretrained") / f"{model}.pt")
+def latest_folder(name: str) -> Path:
+    """The last of runs/NAME, runs/NAME-2, ... to hold a checkpoint."""
+    runs = [f.parent for f in Path("runs").glob("*/model.pt")]
+    runs = [run for run in runs if re.fullmatch(rf"{re.escape(name)}(-\d+)?", run.name)]
+    return max(runs, key=lambda run: (len(run.name), run.name), default=Path("runs", name))
+
+
+def check_out(out: Path | None, *sources: object) -> None:
+    """Before any work: refuse a folder for results that holds a run, or that is or holds what the command reads."""
+    if out is None:
+        return
+    target = out.resolve()
+    for source in sources:
+        if isinstance(source, str | Path) and str(source).lower() not in BUILT_IN:
+            path = locate(source).resolve()
+            inside = target == path or (target.is_relative_to(path) and path != Path.cwd())
+            ours = re.fullmatch(r"(samples|layouts|metrics)\..*", path.name, re.IGNORECASE)
+            if inside or (ours and path.parent == target) or path.parent == target / "splits":
+                raise Error(f"the results could replace, or land among, the data in {source}: choose another --out")
+    if (out / "model.pt").exists():
+        raise Error(f"{out} already holds a run: continue it with --resume, or choose another --out")
+    existing = next(folder for folder in [target, *target.parents] if folder.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise Error(f"--out needs a folder that can be written, and {existing} is a file or is read-only")
+
+
+def out_folder(out: Path | None, name: str) -> Path:
+    """`out`, or else the next of runs/NAME, runs/NAME-2, ... It is made at once, so no two commands can share it."""
+    if out or os.environ.get("RANK", "0") != "0":  # under torchrun only the first process writes
+        return out or Path("runs", name)
+    matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", f.name) for f in Path("runs").glob("*"))
+    number = max((int(match[1] or 1) for match in matches if match), default=0)
+    while True:
+        number += 1
+        out = Path("runs", f"{name}-{number}" if number > 1 else name)
+        with suppress(FileExistsError):
+            out.mkdir(parents=True)
+            return out
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """A run's model.pt, or its folder's. It holds "model", "config", "schema", "weights" and perhaps "training"."""
+    path = Path(path).expanduser()
     path = path / "model.pt" if path.is_dir() else path
     if not path.is_file():
-        raise Error(f"{path}: no such checkpoint{hint}")
+        raise Error(f"{path}: no such checkpoint; train one, or name one (the repository has some in pretrained/)")
     saved = load_tensors(path)
     if not isinstance(saved, dict) or not {"format", "model", "config", "schema", "weights"} <= saved.keys():
         raise Error(f"{path} is not a checkpoint of this project")
-    if saved["format"] != FORMAT:
-        raise Error(f"{path} has format {saved['format']}, and this version reads format {FORMAT}: update it")
-    if model and saved["model"] != model:
-        raise Error(f"{path} was written by {saved['model']}.py, not {model}.py")
-    return saved
-
-
-def load_model(path: str | Path | None, name: str, network: Any, config: Any, device: str | None) -> Any:
-    """Rebuild a network from its checkpoint alone."""
-    saved = read_checkpoint(path, name)
-    try:
-        with torch.random.fork_rng(devices=[]):  # the throwaway initial weights leave the caller's seed alone
-            model = network(config(**saved["config"]), Schema(**saved["schema"]))
-        model.load_state_dict(saved["weights"])
-    except (TypeError, RuntimeError):
-        raise Error(f"{path or 'pretrained/'} does not fit the network in {name}.py: was the code edited?") from None
+    if saved["format"] not in range(1, FORMAT + 1):
+        raise Error(f"{path} has format {saved['format']}, and this version reads up to format {FORMAT}: update it")
     # Linux's allocator hands back, and faults in again, any block larger than it has yet seen freed. So free a large
     # one: sampling on a CPU is then about 1.5 times as fast.
     torch.empty(30_000_000, dtype=torch.uint8)
-    return model.to(pick_device(device)).eval().requires_grad_(False)
+    if saved["format"] == 1:
+        saved["config"].pop("sized_noise", None)  # a sampler's setting that --late-noise replaces
+    if saved["format"] == 1 and "training" in saved:  # it kept the loss only at each report
+        state = saved["training"]
+        state["losses"] = []
+        for step, loss, _ in state["history"]:
+            state["losses"] += [loss] * (step - len(state["losses"]))
+    return saved
 
 
-class Run:
-    """The bookkeeping of one training run: its settings, folder and clock; reports, checkpoints and Ctrl-C.
+def write_checkpoint(out: Path, name: str, model: Any, dataset: Dataset, state: dict[str, Any]) -> None:
+    """A model has a `cfg` and a `schema`, which rebuild it. `state` is whatever else resumes its run."""
+    if state["step"] == 1:  # another run may have taken the folder since this one began
+        check_out(out)
+    state = state | {"data": dataset.fingerprint, "source": dataset.source}
+    saved = {"format": FORMAT, "model": name, "config": asdict(model.cfg), "schema": asdict(model.schema)}
+    save_tensors(out / "model.pt", saved | {"weights": model.state_dict(), "training": state})
 
-    Under torchrun every process has one, and only the first prints and writes.
-    """
 
-    TAKEN = "{} already holds a run: continue it with --resume, or choose another --out"
+@contextmanager
+def rebuilding(saved: dict[str, Any], name: str) -> Iterator[None]:
+    """Around the rebuilding of a model: its throwaway first weights leave the caller's random numbers alone."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    except (TypeError, RuntimeError):
+        raise Error(f"that checkpoint, written by {saved['model']}.py, does not fit the network in {name}.py") from None
 
-    def __init__(
-        self, model: str, config: Any, paper: dict[str, Any], args: Any, dataset: str, usual: Any = ()
-    ) -> None:
-        """Settings come from the flags, else `paper` under that preset, else what is `usual` for the data set."""
-        self.model, self.device, self.compile = model, pick_device(args.device), args.compile
-        self.source = args.dataset or dataset
-        self.folder = partial(out_folder, args.out, f"{model}-{Path(self.source).stem.lower().replace('-', '_')}")
-        self.out = self.folder(latest=args.resume)
-        self.saved = read_checkpoint(self.out / "model.pt", model) if args.resume else {}
-        asked = {f.name: getattr(args, f.name) for f in fields(config) if getattr(args, f.name) is not None}
-        asked = (paper if args.preset == "paper" else {}) | asked
-        if self.saved:
-            if "training" not in self.saved:
-                raise Error(f"{self.out / 'model.pt'} holds weights only: it can be sampled, but not resumed")
-            for key, value in asked.items():
-                if value != (was := self.saved["config"][key]):
-                    raise Error(f"that run has --{key.replace('_', '-')} {was}, not {value}; resume it as it was begun")
-            asked, self.source = self.saved["config"], args.dataset or self.saved["training"]["source"]
-        self.cfg = config(**dict(usual) | asked)
-        out_folder(self.out, model, self.source)
-        self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        if args.out and not self.saved and self.world == 1 and (self.out / "model.pt").exists():
-            raise Error(self.TAKEN.format(self.out))  # `claim` decides, but large data need not be read first
-        if self.world > 1:
-            dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
-        self.step, self.seconds, self.history = 0, 0.0, list[list[float]]()  # history: step, loss, held-out loss
-        self.losses: list[Tensor] = []  # since the last report; they stay on the device, so no step waits for it
-        self.rng, self.agreed = torch.Generator(self.device), torch.zeros(2, dtype=torch.float64)
-        torch.manual_seed(self.cfg.seed)
 
-    def say(self, text: str) -> None:
-        if self.rank == 0:
-            print(text, flush=True)
+def resume(
+    out: Path, name: str, args: argparse.Namespace, cfg: dict[str, Any], asked: dict[str, Any], *limits: Any
+) -> tuple[Dataset, dict[str, Any]]:
+    """The data and the state of a run. It goes on only as it was begun: the same file, settings, data and processes."""
+    saved = read_checkpoint(out)
+    state = saved.get("training")
+    if not state or saved["model"] != name or args.init:
+        raise Error(f"--resume needs a run of {name}.py, and no --init. To start from weights only, use --init alone")
+    for key, value in asked.items():
+        if value != cfg[key]:
+            raise Error(f"that run has {flag(key)} {cfg[key]}, not {value}; resume it as it was begun, or use --init")
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    if state.get("processes", processes) != processes:
+        raise Error(f"that run had {state['processes']} processes, and its total batch would change with {processes}")
+    source = args.dataset or state["source"]
+    if not source:
+        raise Error("that run was trained on a list of layouts: name a file of them with --dataset")
+    dataset = load(source, cfg["slots"], *limits)
+    # Format 1 dropped the boxes that are now trimmed, and split copies, so its fingerprint of the same file may differ.
+    recleaned = (
+        saved["format"] == 1 and dataset.source == state["source"] and re.search("trimmed|copies", dataset.report)
+    )
+    if state["data"] != dataset.fingerprint and not recleaned:
+        raise Error(f"{source} is not the data that the run was trained on; to start from its weights, use --init")
+    say(dataset.report)
+    return dataset, state
 
-    def start(self, dataset: Dataset, **parts: Any) -> None:
-        """Name what a checkpoint holds, and restore it if resuming.
 
-        `network` is the one being trained, and `weights` the one that is sampled from.
-        """
-        self.schema, self.parts, self.data = dataset.schema, parts, fingerprint(dataset.train)
-        self.has_val = bool(dataset.val)
-        if self.saved:
-            state = self.saved["training"]
-            same = asdict(self.schema) | {"name": ""} == self.saved["schema"] | {"name": ""}
-            if state["data"] != self.data or not same:
-                raise Error(f"{self.source} is not the data that the run in {self.out} was trained on")
-            for name, part in parts.items():
-                part.load_state_dict(self.saved[name] if name == "weights" else state[name])
-            self.step, self.seconds, self.history = state["step"], state["seconds"], state["history"]
-        elif self.rank == 0:
-            self.claim()
-        size = sum(p.numel() for p in parts["network"].parameters()) / 1e6
-        where = f"{self.device}{', bfloat16' * fast_bfloat16(self.device)}{f' x {self.world}' * (self.world > 1)}"
-        self.say(f"{dataset.report}\nTraining {size:.2f} M parameters on {where}, from step {self.step}, in {self.out}")
-
-    def claim(self) -> None:
-        """Take the folder by creating model.pt, which only one of several runs that start together can do."""
-        self.out.mkdir(parents=True, exist_ok=True)
-        try:
-            (self.out / "model.pt").touch(exist_ok=False)
-        except FileExistsError:
-            if self.out == (free := self.folder()):
-                raise Error(self.TAKEN.format(self.out)) from None
-            self.out = free
-            return self.claim()
-        try:
-            self.save()  # a disk that is too full shows now, before any work is done
-        except BaseException:
-            (self.out / "model.pt").unlink()
-            raise
-
-    def save(self) -> None:
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        source = self.source if self.source.lower() in [*BUILT_IN, *NAMED] else str(Path(self.source).absolute())
-        state |= {"step": self.step, "seconds": self.seconds, "history": self.history, "data": self.data}
-        head = {"format": FORMAT, "model": self.model, "config": asdict(self.cfg), "schema": asdict(self.schema)}
-        weights = state.pop("weights")
-        save_tensors(self.out / "model.pt", head | {"weights": weights, "training": state | {"source": source}})
-
-    def done(self) -> float:
-        return self.seconds / (60 * self.cfg.minutes) if self.cfg.minutes else self.step / self.cfg.steps
-
-    def steps(self, held_out: Callable[[], float], preview: Callable[[], list[Layout]]) -> Iterator[float]:
-        """Yield the share of the run that is done, once a step; in between, report, draw and save when it is time."""
-        stop: list[int] = []  # Ctrl-C only leaves a note: the step under way ends first, so that the state is whole
-        signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        handlers = {s: signal.signal(s, lambda number, _: stop.append(number)) for s in signals}
-        origin, due = time.monotonic() - self.seconds, self.seconds + 2
-        try:
-            while self.done() < 1 and not stop:
-                # A step's random numbers depend on its number alone, so a resumed run draws the same ones.
-                self.rng.manual_seed(zlib.crc32(f"{self.cfg.seed} {self.rank}".encode()) + self.step)
-                yield self.done()
-                self.step, self.seconds = self.step + 1, time.monotonic() - origin
-                halt = bool(stop)
-                if self.world > 1:  # agree on the clock, and on stopping
-                    dist.all_reduce(self.agreed.copy_(torch.tensor([self.seconds, halt])), dist.ReduceOp.MAX)
-                    self.seconds, halt = self.agreed[0].item(), bool(self.agreed[1])
-                if halt or self.seconds >= due or self.done() >= 1:
-                    self.report(held_out, preview)
-                    due = self.seconds + max(20, 10 * (time.monotonic() - origin - self.seconds) * (self.world == 1))
-                if halt:
-                    break
-            if self.world > 1:
-                dist.barrier()  # leave together: a process that exits with messages in flight can abort the rest
-            if self.done() < 1:
-                raise KeyboardInterrupt(f"Saved at step {self.step:,}. To continue, add: --resume --out {self.out}")
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-            if self.world > 1:
-                dist.destroy_process_group()
-
-    def report(self, held_out: Callable[[], float], preview: Callable[[], list[Layout]]) -> None:
-        loss, self.losses = torch.stack(self.losses).mean().item(), []
-        if not math.isfinite(loss + sum(p.detach().square().sum() for p in self.parts["network"].parameters())):
-            raise Error(
-                f"the loss became NaN or infinite by step {self.step:,}. {self.out / 'model.pt'} is the last good "
-                "checkpoint; a new run with a lower --lr usually mends this"
-            )
-        if self.rank:
-            return
-        self.history.append([self.step, loss, held_out() if self.has_val else math.nan])
-        left = max(0, round(self.seconds / self.done() - self.seconds))
-        held, speed = f"{self.history[-1][2]:.4f}".replace("nan", "n/a"), self.step * self.cfg.batch / self.seconds
-        self.say(
-            f"step {self.step:6,}  {min(self.done(), 1):4.0%}  loss {loss:.4f}  held-out {held}  "
-            f"{speed * self.world:6,.0f} layouts/s  {left // 60}:{left % 60:02} left"
-        )
-        self.save()
-        draw({f"Step {self.step:,}, from {self.schema.name}": preview()}, self.out / "samples.png", self.schema.labels)
-        with figure(self.out / "loss.png", 6, 3.6) as fig:
-            ax, (step, *curves) = fig.add_axes((0.13, 0.14, 0.84, 0.82)), np.array(self.history).T
-            ax.plot(step, np.transpose(curves), ".-", label=["training", "held-out (averaged weights)"])
-            ax.set(xlabel="step", ylabel="loss")
-            ax.legend()
+def progress(state: dict[str, Any], done: float, batch: int) -> str:
+    step, loss, held_out = state["history"][-1]
+    speed = step * batch * state["processes"] / state["seconds"]
+    losses = f"loss {loss:.4f}  held-out {held_out:.4f}".replace("nan", "n/a")
+    return (
+        f"step {step:6,}  {min(done, 1):4.0%}  {losses}  {speed:6,.0f} layouts/s  {time_left(state['seconds'], done)}"
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("dataset", help=f"a file, a folder, or one of: {', '.join([*BUILT_IN, *NAMED])}")
-    parser.add_argument("--out", type=Path, help="folder for the results (default: a new one under runs/)")
-    args = parser.parse_args()
-    out = out_folder(args.out, f"data-{Path(args.dataset).stem.lower()}", args.dataset)
+    command = parser(__doc__)
+    command.add_argument("dataset", help=f"a file, a folder, or one of: {', '.join([*BUILT_IN, *NAMED])}")
+    command.add_argument("--out", type=Path, help="folder for the results (default: a new one under runs/)")
+    args = command.parse_args()
+    check_out(args.out, args.dataset)
     dataset = load(args.dataset)
-    name, layouts = dataset.schema.name, dataset.raw
-    counts = Counter(fold(label) for a in layouts for label in a.labels)
-    print(dataset.report)
-    print(textwrap.fill("Classes: " + ", ".join(f"{c} {counts[fold(c)]:,}" for c in dataset.schema.labels), 100))
-    write(out / "layouts.jsonl", layouts)
-    draw({name: layouts[:24]}, out / "layouts.png", dataset.schema.labels, columns=8)
-    print(f"Wrote all {len(layouts):,} layouts, as they were read, to {out / 'layouts.jsonl'}, and layouts.png")
+    out = out_folder(args.out, run_name("data", args.dataset))
+    write(out / "layouts.jsonl", dataset.raw)
+    for name in "train", "val", "test":
+        (out / "splits" / f"{name}.jsonl").unlink(missing_ok=True)
+        if part := getattr(dataset, name):
+            write(out / "splits" / f"{name}.jsonl", part)
+    shown = [a for a in dataset.raw if len(a)][:24]
+    draw({dataset.schema.name: shown}, out / "layouts.png", dataset.schema.labels, columns=8)
+    counts = Counter(fold(label) for a in dataset.raw for label in a.labels)
+    classes = ", ".join(f"{label} {counts[fold(label)]:,}" for label in dataset.schema.labels)
+    say(dataset.report + "\n" + textwrap.fill(f"Classes: {classes}", 100))
+    if relations := sum(len(a.relations) for a in dataset.raw):
+        say(f"Relations: {relations:,}, of {len(dataset.schema.predicates)} kinds")
+    say(f"Wrote to {out}: layouts.jsonl, all {len(dataset.raw):,} as they were read; splits/; and layouts.png")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ As in Dolfin, each box is 16 numbers, noise is added to them, and a Transformer 
 pages are made by taking predicted noise away from pure noise, step by step. But Dolfin guesses the noise of all the
 elements at once, so each guess must hedge against the others. Dolfin-AR guesses them in turn, and tells each guess the
 earlier ones: the second paragraph can line up with where the first *will* be. If diffusion is new to you, read
-dolfin.py first. This file is complete without it, and differs in the attention, the network, the loss and the sampler.
+dolfin.py first. This file is complete without it, and differs in `Block`, `DolfinAR` and `predict`.
 
     python dolfin_ar.py                          train on synthetic pages, then sample, draw and score
     python dolfin_ar.py --dataset publaynet      the same on real pages (or a file of your own)
@@ -12,22 +12,28 @@ dolfin.py first. This file is complete without it, and differs in the attention,
     python dolfin_ar.py sample                   sample from the pretrained weights, or from --checkpoint FILE
     python dolfin_ar.py sample --labels "title,text,text,figure"
 
-Sections: 1 settings, 2 tokens, 3 noising, 4 network, 5 loss, 6 sampling, 7 training, 8 command line.
-Shapes: B layouts, N slots in each, D the network's width, T noise levels. "Departure" marks what the paper does not do.
-The core is `Schedule.add_noise`, `diffusion_loss` and `denoise`. On a first read, skip `hints` and `Muon`.
+The method: 1 settings, 2 tokens, 3 noising, 4 network, 5 loss, 6 sampling, 7 training.
+The errands: 8 starting and saving a run, 9 requests, 10 the command line.
+Shapes: B layouts, N tokens in each, D the network's width, T noise levels.
+The core is `DolfinAR.forward`, `predict` and `fit`. "Departure" marks what the paper does not do.
 """
 
 import copy
 import math
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import os
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -37,41 +43,53 @@ if TYPE_CHECKING or not __package__:  # run from a folder, or installed as the p
 else:
     from . import data, metrics
 
+NAME = Path(__file__).stem  # a copy of this file is another model, with runs and weights of its own
+
 # ---- 1. Settings -----------------------------------------------------------------------------------------------------
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     """Every field is also a flag. The defaults learn fastest on a laptop; PAPER, below, has the paper's values."""
 
-    layers: int = data.setting(6, "Transformer layers", 1, 64)
+    # The network
+    layers: int = data.setting(4, "Transformer layers", 1, 64)
     causal_layers: int = data.setting(2, "how many of them, the last, go element by element", 1, 64)
-    feedback_below: float = data.setting(0.5, "earlier noise is fed back only up to this noise s; 1 is always", 0, 1)
-    width: int = data.setting(96, "numbers that stand for an element inside the network", 4, 4096)
+    feedback_below: float = data.setting(1.0, "earlier noise is fed back only up to this noise s; 1 is always", 0, 1)
+    width: int = data.setting(128, "numbers that stand for an element inside the network", 4, 4096)
     heads: int = data.setting(4, "attention heads", 1, 64)
+    mlp: int = data.setting(2, "how many times wider than that each layer's MLP is", 1, 16)
     hints: bool = data.setting(True, "show the network how each edge lies to its neighbours")
+    # The tokens
+    count_first: bool = data.setting(True, "draw the number of elements first, instead of padding with empty slots")
     slots: int = data.setting(0, "most elements in a layout; 0 follows the data", 0, data.MAX_ELEMENTS)
     box_scale: float = data.setting(4.0, "boxes span +-this, against +-1 for the rest of a token", 0.1, 100)
     origin: str = data.setting("top", "the corner that places a box: top left or bottom left", "top", "bottom")
-    sort: bool = data.setting(True, "put each layout's elements in reading order")
+    sort: bool = data.setting(True, "take each layout's elements in reading order")
+    # The noise and the loss
     schedule: str = data.setting("cosine", "how the noise grows: cosine or linear", "cosine", "linear")
+    shift: float = data.setting(4.0, "how far the cosine schedule is moved towards low noise", -10, 10)
     timesteps: int = data.setting(100, "T, the number of noise levels", 30, 1000)
     predict: str = data.setting("v", "what the network outputs: v or noise", "v", "noise")
     focus: bool = data.setting(True, "at low noise, spend the loss on the boxes")
+    # Training
     conditions: float = data.setting(0.4, "share of training layouts that are partly given", 0, 1)
     augment: float = data.setting(1.0, "how much layouts are warped; small sets get more", 0, 2)
     optimiser: str = data.setting("muon", "muon or adamw", "muon", "adamw")
     lr: float = data.setting(1e-2, "peak learning rate", 1e-9, 1e9)
     decay: float = data.setting(0.9, "last share of the run, over which the learning rate falls to 0", 0, 1)
-    batch: int = data.setting(0, "layouts a step; 0 suits the device and the slots", 0, 65536)
+    batch: int = data.setting(0, "layouts a step, at their mean length; 0 suits the device and the data", 0, 65536)
     steps: int = data.setting(0, "training steps; 0 suits the size of the data set", 0, 10**9)
     minutes: float = data.setting(0.0, "train by the clock instead of by steps", 0, 10**6)
     seed: int = data.setting(0, "the same seed gives the same run", 0, 2**31)
+    # Sampling
     sampler: str = data.setting("ddim", "ddim or ddpm", "ddim", "ddpm")
-    sample_steps: int = data.setting(30, "noise levels visited in sampling", 1, 1000)
+    sample_steps: int = data.setting(16, "noise levels visited in sampling", 1, 1000)
     eta: float = data.setting(1.0, "fresh noise in a DDIM step: from 0, none, to 1, as much as DDPM", 0, 1)
+    early_eta: float = data.setting(0.5, "scales eta in the first steps, where the kind of page is decided", 0, 1)
+    late_noise: float = data.setting(0.3, "scales the fresh noise in the last steps, where edges settle", 0, 1)
     lookahead: float = data.setting(0.6, "how far a DDIM step extends the trend of its estimates", 0, 1)
-    sized_noise: float = data.setting(0.5, "scales a DDIM step's fresh noise when every size is given", 0, 1)
+    tries: int = data.setting(8, "most draws for a request whose boxes collide; the best is kept", 1, 1000)
 
     def __post_init__(self) -> None:
         data.check_settings(self)
@@ -81,42 +99,55 @@ class Config:
             raise data.Error(f"--sample-steps can be at most the number of noise levels, {self.timesteps}")
 
 
-PAPER: dict[str, Any] = (  # Sections 2.1, 3.3 and 5.1.2. Only its batch of 6,000 and its 96 hours are cut.
-    {"layers": 4, "width": 512, "heads": 8, "hints": False, "box_scale": 1.0, "origin": "bottom", "sort": False}
-    | {"schedule": "linear", "predict": "noise", "focus": False, "augment": 0.0}
-    | {"optimiser": "adamw", "lr": 1e-4, "decay": 0.0, "eta": 0.0, "sample_steps": 100, "lookahead": 0.0}
-    | {"sized_noise": 1.0, "causal_layers": 4, "feedback_below": 1.0}
-)
+SAMPLING = ["sampler", "sample_steps", "eta", "early_eta", "late_noise", "lookahead", "tries"]
+
+# The settings that a checkpoint of format 1 lacks. The paper has none of these parts either.
+FORMAT_1: dict[str, Any] = dict(mlp=4, count_first=False, shift=2.5)
+FORMAT_1 |= dict(early_eta=1.0, late_noise=1.0)
+
+# Sections 2.1, 3.3 and 5.1.2. Its batch of 6,000 and its 96 hours are cut: see `suit`.
+PAPER = FORMAT_1 | dict(layers=4, width=512, heads=8, hints=False, box_scale=1.0, origin="bottom")
+PAPER |= dict(schedule="linear", predict="noise", causal_layers=4, focus=False, augment=0.0)
+PAPER |= dict(optimiser="adamw", lr=1e-4, decay=0.0, eta=0.0, sample_steps=100, lookahead=0.0, tries=1)
 
 # ---- 2. Tokens -------------------------------------------------------------------------------------------------------
-# An element is a 4 x 4 token (Section 2.1), which we keep flat:
-#
-#     x  y  h  w      its box; for a line segment, its two ends x0 y0 x1 y1 (Section 3.5)
-#     H  W  H  W      the size of the page
-#     c  c  c  c      its class, as eight signs
-#     c  c  c  c
-#
-# Every layout has N tokens. Spare ones belong to the class "empty", so the model also decides how many elements there
-# are. Diffusion treats all 16 entries alike, as real numbers: that is the paper's idea.
+# An element is a 4 x 4 token (Section 2.1), which we keep flat. Diffusion treats all its entries alike, as real
+# numbers: that is the paper's idea. Anything that you append to a token, in `encode`, is diffused with the rest.
 
-BOX, SIZE, PAGE, CLASS = slice(0, 4), slice(2, 4), slice(4, 8), slice(8, 16)  # the parts of a flat token
+BOX = slice(0, 4)  # x, y, h, w; for a line segment, its two ends x0, y0, x1, y1 (Section 3.5)
+PAGE = slice(4, 8)  # the page's H, W, H, W
+CLASS = slice(8, 16)  # the class, as eight signs
+TOKEN = 16
 
 
 def class_codes(classes: int) -> Tensor:
-    """(1 + classes, 8) signs, "empty" first: one-hot where that fits in eight, and otherwise binary."""
+    """(1 + classes, 8) signs: one-hot where that fits in eight, and otherwise binary. Class 0 is "empty"."""
     number = torch.arange(1 + classes)[:, None]
     bits = (number == torch.arange(8)) if classes < 8 else (number >> torch.arange(8)) & 1
     return 2.0 * bits - 1
 
 
+def to_rows(layouts: Sequence[data.Layout], model: "DolfinAR") -> Tensor:
+    """Layouts, or requests, as (B, slots, data.ROW) rows: x, y, w, h, page width, page height, class."""
+    return data.to_rows(layouts, model.schema).to(model.device)
+
+
+def from_rows(rows: Tensor, model: "DolfinAR", requests: Sequence[data.Layout] = ()) -> list[data.Layout]:
+    """The way back. Slots of class 0 are left out, and the others keep their order."""
+    return data.from_rows(rows, model.schema, requests)
+
+
 def encode(rows: Tensor, model: "DolfinAR") -> Tensor:
-    """(B, N, 7) rows (see data.to_rows) -> (B, N, 16) tokens. What is unknown, NaN, stays NaN."""
-    x, y, w, h, page_w, page_h, label = rows.unbind(-1)  # (B, N) each: lengths from 0 to 1, and label 0 is "empty"
-    y = 1 - y - h if model.cfg.origin == "bottom" and not model.schema.lines else y
-    box = torch.stack([x, y, x + w, y + h] if model.schema.lines else [x, y, h, w], -1)
+    """Rows -> (B, N, TOKEN) tokens. What is unknown, NaN, stays NaN."""
+    x, y, w, h, page_w, page_h, label = rows[..., : data.ROW].unbind(-1)  # (B, N) each; lengths run from 0 to 1
+    if model.schema.lines:
+        box = torch.stack([x, y, x + w, y + h], -1)
+    else:
+        box = torch.stack([x, 1 - y - h if model.cfg.origin == "bottom" else y, h, w], -1)
     box = torch.where(label[..., None] == 0, model.nowhere, box)
     page = torch.stack([page_h, page_w, page_h, page_w], -1)
-    code = model.codes[label.nan_to_num().long()].where(~label[..., None].isnan(), math.nan)
+    code = model.codes[label.nan_to_num().long()]
+    code = code.where(~label[..., None].isnan(), math.nan)
     # Departure: boxes are stretched past [-1, 1]. A hundredth of a page matters, and half a class sign does not.
     return torch.cat([(2 * box - 1) * model.cfg.box_scale, 2 * page - 1, code], -1)
 
@@ -133,12 +164,36 @@ def boxes_of(tokens: Tensor, model: "DolfinAR") -> tuple[Tensor, ...]:
 
 def decode(tokens: Tensor, model: "DolfinAR", filled: Tensor | None = None) -> Tensor:
     """Tokens -> rows. Each takes the class whose code is nearest; a slot that is `filled`, (B, N), cannot be empty."""
-    likeness = tokens[..., CLASS] @ model.codes.T  # (B, N, 1 + classes)
+    likeness = tokens[..., CLASS] @ model.codes.T + model.ruled_out  # (B, N, 1 + classes)
     if filled is not None:
         likeness[..., 0].masked_fill_(filled, -math.inf)
-    page = tokens[..., PAGE].unflatten(-1, (2, 2)).mean(-2)  # it is written twice: take the mean
-    page_h, page_w = (page / 2 + 0.5).unbind(-1)
-    return torch.stack([*boxes_of(tokens, model), page_w, page_h, likeness.argmax(-1).float()], -1)
+    page = tokens[..., PAGE].unflatten(-1, (2, 2)).mean((1, 2))  # every token holds it twice: take the mean
+    page_h, page_w = (page[:, None] / 2 + 0.5).unbind(-1)
+    columns = [*boxes_of(tokens, model), page_w, page_h, likeness.argmax(-1).float()]
+    return torch.stack(torch.broadcast_tensors(*columns), -1)
+
+
+def orient(rows: Tensor) -> Tensor:
+    """A segment is the same from either end: start from the upper left one. (Boxes already do.)"""
+    start, size = rows[..., data.XYWH].chunk(2, -1)
+    backwards = size.sum(-1, keepdim=True) < 0
+    turned = torch.cat([start + size, -size, rows[..., data.XYWH.stop :]], -1)
+    return torch.where(backwards, turned, rows)
+
+
+def order(rows: Tensor) -> Tensor:
+    """(B, N, 1) indices that sort each layout by what is known of it: down the left column, then down the right.
+
+    Where places are unknown, class and then size decide. So the order in which a user lists elements has no effect.
+    """
+    x, y, w, h, _, _, label = rows[..., : data.ROW].unbind(-1)
+    column = (x > 0.4).float().where(~x.isnan(), 0.5)  # a right column starts near the middle; unknown goes between
+    empty = (label == 0).float()
+    index = torch.arange(rows.shape[1], device=rows.device).expand(x.shape)
+    for key in w, h, label, x, y, column, empty:  # stable sorts, from the weakest key to the strongest
+        key = key.nan_to_num(math.inf).gather(1, index)
+        index = index.gather(1, key.argsort(dim=1, stable=True))
+    return index[..., None]
 
 
 # ---- 3. Noising ------------------------------------------------------------------------------------------------------
@@ -154,15 +209,16 @@ class Schedule(nn.Module):
     a: Tensor  # (T + 1, 1, 1), so that a[t] broadcasts over a batch of layouts
     s: Tensor
 
-    def __init__(self, kind: str, T: int) -> None:
+    def __init__(self, kind: str, T: int, shift: float = 0.0) -> None:
         super().__init__()
         if kind == "linear":  # DDPM's betas were chosen for 1,000 levels: scale them, or level T is not all noise
-            alpha_bar = (1 - torch.linspace(1e-4, 0.02, T, dtype=torch.float64) * 1000 / T).cumprod(0)
-            log_snr = alpha_bar.logit()  # ln(a^2 / s^2), the signal-to-noise ratio
+            beta = torch.linspace(1e-4, 0.02, T, dtype=torch.float64) * 1000 / T
+            log_snr = (1 - beta).cumprod(0).logit()  # ln(a^2 / s^2), the signal-to-noise ratio
         else:
-            # Departure: the cosine schedule turns at a steady pace, so log_snr = -2 ln tan(angle). Ours is higher and
-            # a little steeper, 2.5 - 2.2 ln tan(angle), to spend more time on noise of a few pixels.
-            log_snr = 2.5 - 2.2 * ((torch.arange(T, dtype=torch.float64) + 0.5) / T * math.pi / 2).tan().log()
+            # Departure: the cosine schedule turns at a steady pace, so log_snr = -2 ln tan(angle). Ours is shifted up
+            # and a little steeper, to spend more time on noise of a few pixels.
+            angle = (torch.arange(T, dtype=torch.float64) + 0.5) / T * math.pi / 2
+            log_snr = shift - 2.2 * angle.tan().log()
         log_snr = F.pad(log_snr, (1, 0), value=math.inf)[:, None, None]
         self.register_buffer("a", log_snr.sigmoid().sqrt().float(), persistent=False)
         self.register_buffer("s", (-log_snr).sigmoid().sqrt().float(), persistent=False)
@@ -171,13 +227,14 @@ class Schedule(nn.Module):
         """Jump straight to level t: x_t = a_t x_0 + s_t noise (Equation 1)."""
         return self.a[t] * x0 + self.s[t] * noise
 
-    def levels(self, K: int) -> Tensor:
-        """K + 1 of the levels, from T down to 0, for sampling. They are closest together at both ends.
+    def levels(self, K: int, top: int) -> Tensor:
+        """K + 1 of the levels, from `top` down to 0, for sampling. They are closest together at both ends.
 
-        Near T the kind of page is decided, and near 0 the last pixels. The "- i" keeps them distinct, so K = T is all.
+        Near T the kind of page is decided, and near 0 the last pixels. The "- i" keeps them distinct.
         """
-        T, i = len(self.a) - 1, torch.arange(K + 1, device=self.a.device)
-        return T - i - ((T - K) * (i / K * math.pi / 2).sin() ** 3).round().long()
+        i = torch.arange(K + 1, device=self.a.device)
+        skipped = (top - K) * (i / K * math.pi / 2).sin() ** 3
+        return top - i - skipped.round().long()
 
     def kept(self, t: Tensor, u: Tensor) -> Tensor:
         """r = SNR_t / SNR_u: the share of a cleaner level u's signal-to-noise ratio that is left at level t."""
@@ -189,6 +246,8 @@ class Schedule(nn.Module):
 
 def modulate(h: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """Adaptive layer norm: normalise, then scale and shift by amounts that depend on the noise level."""
+    if len(shift) == 1:  # in sampling the whole batch is at one level, and the norm can do all three in one pass
+        return F.layer_norm(h, h.shape[-1:], 1 + scale.flatten(), shift.flatten())
     return torch.addcmul(shift, F.layer_norm(h, h.shape[-1:]), 1 + scale)
 
 
@@ -202,20 +261,25 @@ def zeros(inputs: int, outputs: int) -> nn.Linear:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
     """softmax(q k^T / sqrt(d)) v, on (B, heads, N, d), over the keys that each query is allowed."""
-    if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad:  # here the fused kernel is many times slower
-        scores = q * q.shape[-1] ** -0.5 @ k.mT
-        return (scores if allowed is None else scores.masked_fill(~allowed, -math.inf)).softmax(-1) @ v
-    return F.scaled_dot_product_attention(q, k, v, allowed)
+    if not q.is_cpu:
+        return F.scaled_dot_product_attention(q, k, v, allowed)
+    scores = q @ k.mT * q.shape[-1] ** -0.5  # (B, heads, queries, keys)
+    if allowed is not None:
+        scores = scores.masked_fill(~allowed, -math.inf)
+    # A CPU is slow along a short last axis, and so is its fused kernel: put the keys first for the softmax.
+    return scores.movedim(-1, 0).softmax(0).movedim(0, -1) @ v
 
 
 class Block(nn.Module):
     """A DiT block (Peebles and Xie 2022): the elements look at each other, then each thinks by itself."""
 
-    def __init__(self, D: int, heads: int) -> None:
+    def __init__(self, cfg: Config) -> None:
         super().__init__()
-        self.heads = heads
-        self.qkv, self.mix = nn.Linear(D, 3 * D, bias=False), nn.Linear(D, D, bias=False)
-        self.up, self.down = nn.Linear(D, 4 * D, bias=False), nn.Linear(4 * D, D, bias=False)
+        D, self.heads = cfg.width, cfg.heads
+        self.qkv = nn.Linear(D, 3 * D, bias=False)
+        self.mix = nn.Linear(D, D, bias=False)
+        self.up = nn.Linear(D, cfg.mlp * D, bias=False)
+        self.down = nn.Linear(cfg.mlp * D, D, bias=False)
         self.adapt = zeros(D, 6 * D)  # the noise level -> a shift, a scale and a gate for each half of the block
 
     def forward(self, h: Tensor, level: Tensor, cache: list[Tensor]) -> Tensor:
@@ -223,16 +287,21 @@ class Block(nn.Module):
 
         If it is empty, h is the noisy layout, whose tokens all see each other. Later tokens see only backwards.
         """
-        shift1, scale1, gate1, shift2, scale2, gate2 = self.adapt(level).float().chunk(6, -1)  # (B, 1, D) each
-        qkv = self.qkv(modulate(h, shift1, scale1))  # (B, N, 3D)
-        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # (B, heads, N, D / heads) each
-        allowed = None
-        if cache:
-            k, v = torch.cat([cache[0], k], 2), torch.cat([cache[1], v], 2)
-            allowed = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=h.device).tril(cache[0].shape[2])
-        cache[:] = k, v
-        h = torch.addcmul(h, gate1, self.mix(attend(q, k, v, allowed).transpose(1, 2).flatten(2)))  # (B, N, D)
-        return torch.addcmul(h, gate2, self.down(F.gelu(self.up(modulate(h, shift2, scale2)))))
+        # Mixed precision in the blocks only: bfloat16 has under three digits, too few for coordinates going in or out.
+        with torch.autocast(h.device.type, torch.bfloat16, enabled=data.fast_bfloat16(h.device)):
+            shift1, scale1, gate1, shift2, scale2, gate2 = self.adapt(level).float().chunk(6, -1)  # (B, 1, D) each
+            qkv = self.qkv(modulate(h, shift1, scale1)).unflatten(-1, (3, self.heads, -1))
+            q, k, v = qkv.permute(2, 0, 3, 1, 4)  # (B, heads, N, D / heads) each
+            allowed = None
+            if cache:
+                k, v = torch.cat([cache[0], k], 2), torch.cat([cache[1], v], 2)
+                allowed = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=h.device)
+                allowed = allowed.tril(cache[0].shape[2])
+            cache[:] = k, v
+            heard = attend(q, k, v, allowed).transpose(1, 2).flatten(2)  # (B, N, D)
+            h = torch.addcmul(h, gate1, self.mix(heard))
+            thought = F.gelu(self.up(modulate(h, shift2, scale2)))
+            return torch.addcmul(h, gate2, self.down(thought))
 
 
 class DolfinAR(nn.Module):
@@ -252,49 +321,73 @@ class DolfinAR(nn.Module):
 
     codes: Tensor
     nowhere: Tensor
+    ruled_out: Tensor
 
     def __init__(self, cfg: Config, schema: data.Schema) -> None:
         super().__init__()
-        self.cfg, self.schema, D = cfg, schema, cfg.width
-        self.schedule = Schedule(cfg.schedule, cfg.timesteps)
+        self.cfg, self.schema = cfg, schema
+        self.losses: list[float] = []  # one for each step that it was trained
+        D = cfg.width
+        self.schedule = Schedule(cfg.schedule, cfg.timesteps, cfg.shift)
         self.register_buffer("codes", class_codes(len(schema.labels)), persistent=False)
-        # The box of an empty slot is a dot in a corner, in nobody's way: by default, where reading order ends.
-        self.register_buffer("nowhere", torch.tensor([1.0, 1, schema.lines, schema.lines]), persistent=False)
-        self.embed = nn.Linear(16 + 16 + 16 * cfg.hints, D)  # the token, a flag for each known entry, the hints
+        # The box of an empty slot is in nobody's way: a dot in the corner where reading order ends.
+        nowhere = [1.0, 1, 1, 1] if schema.lines else [1.0, 1, 0, 0]
+        self.register_buffer("nowhere", torch.tensor(nowhere), persistent=False)
+        never = torch.tensor([cfg.count_first] + [label in schema.unused for label in schema.labels])
+        self.register_buffer("ruled_out", torch.where(never, -1e4, 0), persistent=False)  # added to classes' scores
+
+        self.embed = nn.Linear(2 * TOKEN + (HINTS if cfg.hints else 0), D)  # the token, flags for what is known, hints
         self.position = nn.Parameter(0.2 * torch.randn(schema.slots, D))
+        if cfg.count_first:
+            self.count = nn.Parameter(0.2 * torch.randn(schema.slots, D))
         self.time = nn.Sequential(nn.Linear(64, D), nn.SiLU(), nn.Linear(D, D), nn.SiLU())
-        self.blocks = nn.ModuleList(Block(D, cfg.heads) for _ in range(cfg.layers))
-        self.feed, self.adapt, self.head = nn.Linear(16, D), zeros(D, 2 * D), zeros(D, 16)
+        self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.layers))
+        self.feed = nn.Linear(TOKEN, D)
+        self.adapt = zeros(D, 2 * D)
+        self.head = zeros(D, TOKEN)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
 
     def look(self, x_t: Tensor, t: Tensor, known: Tensor) -> tuple[Tensor, Tensor, list[list[Tensor]]]:
         """Read the first N tokens: (what each question starts from, the embedded level, each causal layer's cache)."""
+        cfg, N = self.cfg, x_t.shape[1]
+        a, s = self.schedule.a[t], self.schedule.s[t]
         # One number is a poor input, so t goes in as sines of many speeds: the fast ones tell near levels apart.
-        angles = t[:, None, None] / self.cfg.timesteps * 10 ** torch.linspace(-0.5, 1.7, 32, device=t.device)
+        speeds = 10 ** torch.linspace(-0.5, 1.7, 32, device=t.device)
+        angles = t[:, None, None] / cfg.timesteps * speeds
         level = self.time(torch.cat([angles.sin(), angles.cos()], -1))  # (B, 1, D) the only global condition
-        boxes = x_t[..., BOX] / self.cfg.box_scale**0.5  # stretched boxes would drown the rest: undo half of it
-        inputs = [boxes, x_t[..., 4:], known.float()]
-        if self.cfg.hints:  # known entries are clean: fade them as the others have faded, to compare like with like
-            inputs.append(hints(torch.where(known, self.schedule.a[t] * x_t, x_t), self.schedule.s[t], self))
-        h = self.embed(torch.cat(inputs, -1)) + self.position  # (B, N, D)
-        # Mixed precision in the blocks only: bfloat16 has under three digits, too few for coordinates going in or out.
-        with torch.autocast(h.device.type, torch.bfloat16, enabled=data.fast_bfloat16(h.device)):
-            for block in list(self.blocks)[: -self.cfg.causal_layers]:
-                h = block(h, level, [])
-            questions, caches = h, [list[Tensor]() for _ in range(self.cfg.causal_layers)]
-            for block, cache in zip(list(self.blocks)[-len(caches) :], caches, strict=True):
-                h = block(h, level, cache)
+
+        boxes = x_t[..., BOX] / cfg.box_scale**0.5  # stretched boxes would drown the rest: undo half of it
+        inputs = [boxes, x_t[..., BOX.stop :], known.float()]
+        if cfg.hints:  # known entries are clean: fade them as the others have faded, to compare like with like
+            inputs.append(hints(torch.where(known, a * x_t, x_t), s, self))
+        h = self.embed(torch.cat(inputs, -1))  # (B, N, D)
+        h = h + self.position[:N]
+        if cfg.count_first:
+            h = h + self.count[N - 1]
+
+        blocks = list(self.blocks)
+        for block in blocks[: -cfg.causal_layers]:
+            h = block(h, level, [])
+        questions, caches = h, []
+        for block in blocks[-cfg.causal_layers :]:
+            caches.append(list[Tensor]())
+            h = block(h, level, caches[-1])
         return questions, level, caches
 
     def answer(self, questions: Tensor, before: Tensor, t: Tensor, level: Tensor, caches: list[list[Tensor]]) -> Tensor:
-        """Answer the next M questions, (B, M, D), each told the noise of the element `before` it, (B, M, 16)."""
-        # Departure. The true noise, with x_t, gives the earlier elements away exactly, so in training the network
-        # learns to trust it. In sampling it gets its own guesses, and at high noise those are the *average* page:
-        # trusting them drags every sample towards it (the paper's FID nearly doubles). So we feed back only once the
-        # composition is settled, when all that is left to agree on is where the edges lie.
-        h = questions + self.feed(before * (self.schedule.s[t] <= self.cfg.feedback_below))
-        with torch.autocast(h.device.type, torch.bfloat16, enabled=data.fast_bfloat16(h.device)):
-            for block, cache in zip(list(self.blocks)[-len(caches) :], caches, strict=True):
-                h = block(h, level, cache)
+        """Answer the next M questions, (B, M, D), each told the noise of the element `before` it, (B, M, TOKEN).
+
+        Here lies the method's trade. The true noise, with x_t, gives the earlier elements away exactly, so in training
+        the network learns to trust it. In sampling it gets its own guesses, and at high noise those are the *average*
+        page. So boxes keep clear of each other, and the pages grow more alike. `feedback_below` lets you measure that.
+        """
+        fed_back = self.schedule.s[t] <= self.cfg.feedback_below
+        h = questions + self.feed(before.where(fed_back, 0))
+        for block, cache in zip(list(self.blocks)[-len(caches) :], caches, strict=True):
+            h = block(h, level, cache)
         return self.head(modulate(h, *self.adapt(level).chunk(2, -1)))
 
     def forward(self, x_t: Tensor, t: Tensor, known: Tensor, noise: Tensor) -> Tensor:
@@ -303,7 +396,18 @@ class DolfinAR(nn.Module):
         Departure: the paper updates the weights after each element. We add up the N losses and update once.
         """
         questions, level, caches = self.look(x_t, t, known)
-        return self.answer(questions, F.pad(noise * ~known, (0, 0, 1, -1)), t, level, caches)  # (B, N, 16)
+        before = F.pad(noise.where(~known, 0), (0, 0, 1, -1))
+        return self.answer(questions, before, t, level, caches)  # (B, N, TOKEN)
+
+
+def right_answer(model: DolfinAR, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+    """What the network should output for x_t = a x_0 + s noise. In the paper, that is the noise.
+
+    Departure: predict v = a noise - s x_0 (Salimans and Ho 2022). At high noise, "the noise" is nearly x_t itself, so
+    a small loss says nothing of the page. v is the page at high noise and the noise at low: always the hard part.
+    """
+    a, s = model.schedule.a[t], model.schedule.s[t]
+    return a * noise - s * x0 if model.cfg.predict == "v" else noise
 
 
 def clean_estimate(model: DolfinAR, x_t: Tensor, t: Tensor, output: Tensor) -> Tensor:
@@ -315,76 +419,142 @@ def clean_estimate(model: DolfinAR, x_t: Tensor, t: Tensor, output: Tensor) -> T
     return a * x_t - s * output if model.cfg.predict == "v" else (x_t - s * output) / a
 
 
-def hints(x_t: Tensor, s: Tensor, model: DolfinAR) -> Tensor:
-    """(B, N, 16) facts about each element's neighbours, measured against the noise s.
+# Departure: hints. Two edges that differ by about the noise are probably one line, and boxes that overlap by more are
+# probably misplaced. A Transformer needs long to learn such tiny differences of large numbers, so we take them for it.
+# They are only inputs: what to make of them (nothing, for photographs) is learned. In these functions the batch is
+# the last axis, which makes sums over a few neighbours several times faster.
 
-    Departure. Two edges that differ by about the noise are probably one line, and boxes that overlap by more are
-    probably misplaced. A Transformer needs long to learn such tiny differences of large numbers, so we take them for
-    it. They are only inputs: what to make of them (nothing, for photographs) is learned.
-    """
-    x, y, w, h = boxes_of(x_t, model)
-    # (B, 4, N) left, top, right and bottom, scaled so that at every level the noise moves an edge by about 1/2.
+HINTS = 16
+
+
+def edges_of(tokens: Tensor, s: Tensor, model: DolfinAR) -> Tensor:
+    """(4, N, B) left, top, right and bottom, scaled so that noise of size s moves an edge by about 1/2."""
+    x, y, w, h = boxes_of(tokens, model)
     edges = torch.stack([x, y, x + w, y + h], 1) * (model.cfg.box_scale / s)
+    return edges.permute(1, 2, 0).contiguous()
+
+
+def nearness(gap: Tensor) -> Tensor:
+    """1 for edges that line up, and 0 for those far apart. (Clamped, because tiny numbers are slow.)"""
+    return gap.square().clamp_(max=200).div_(-6).exp_()
+
+
+def depths(edges: Tensor) -> Tensor:
+    """(4, N, N, B) how far box j reaches past box i's left, top, right and bottom. They overlap if all are positive."""
+    depth = edges[2:, None] - edges[:2, :, None]
+    return torch.cat([depth, depth.transpose(1, 2)])
+
+
+def hints(tokens: Tensor, s: Tensor, model: DolfinAR) -> Tensor:
+    """(B, N, HINTS) what each element lines up with, and what it overlaps."""
+    edges = edges_of(tokens, s, model)
     if model.schema.lines:
         return segment_hints(edges)
     # Lining up. Left edges at 10, 11 and 50: the first has a crowd of nearly 2, and is pulled about half way to 11.
-    guides = torch.cat([edges, (edges[:, :2] + edges[:, 2:]) / 2], 1)  # (B, 6, N) the edges and two centre lines
-    gap = guides[:, :, None] - guides[..., None]  # (B, 6, N, N) from a guide of box i to the same guide of box j
-    near = (gap.square().clamp(max=200) / -6).exp()  # 1 if they line up, 0 if far apart (clamped: denormals are slow)
-    crowd = near.sum(-1)  # (B, 6, N) how many guides share this line...
-    pull = (near * gap).sum(-1) / crowd  # ...and the way to their mean
+    guides = torch.cat([edges, (edges[:2] + edges[2:]) / 2])  # (6, N, B) the edges and two centre lines
+    gap = guides[:, None] - guides[:, :, None]  # (6, N, N, B) from a guide of box i to the same guide of box j
+    near = nearness(gap)
+    crowd = near.sum(2)  # (6, N, B) how many guides share this line...
+    pull = (near * gap).sum(2) / crowd  # ...and the way to their mean
     # Keeping apart. Each box that overlaps box i pushes on the side by which i would get clear soonest.
-    depth = edges[:, 2:, None] - edges[:, :2, :, None]  # (B, 2, N, N) how far j reaches past i's left, and top
-    depth = torch.cat([depth, depth.mT], 1)  # ...and past its right, and bottom. They overlap if all four are positive
-    least = depth.amin(1, keepdim=True)  # the shortest way out
-    others = 1 - torch.eye(x.shape[1], device=x.device)
-    push = (F.softplus(least.clamp(min=-20)) * others * (depth == least)).sum(-1)  # (B, 4, N) pressure on each side
-    return torch.cat([pull, crowd.log(), push.log1p()], 1).mT
+    depth = depths(edges)
+    least = depth.amin(0)  # the shortest way out
+    others = 1 - torch.eye(len(least), device=least.device)[..., None]
+    force = F.softplus(least.clamp(min=-20)) * others
+    push = torch.where(depth == least, force, 0).sum(2)  # (4, N, B) the pressure on each side
+    return torch.cat([pull, crowd.log(), push.log1p()]).permute(2, 1, 0)
 
 
 def segment_hints(edges: Tensor) -> Tensor:
     """The same crowd and pull for segments, whose ends meet in x and y at once, and either end with either."""
-    ends = torch.cat(edges.chunk(2, 1), 2)  # (B, 2, 2N)
-    near = torch.cdist(ends.mT, ends.mT, compute_mode="donot_use_mm_for_euclid_dist").square_()  # (B, 2N, 2N)
-    near = near.clamp_(max=200).mul_(-1 / 4).exp_()
-    crowd = near.sum(1, keepdim=True)
-    facts = torch.cat([ends @ near / crowd - ends, crowd.log()], 1)  # (B, 3, 2N)
-    return F.pad(torch.cat(facts.chunk(2, 2), 1).mT, (0, 10))  # (B, N, 6), padded to 16
+    ends = torch.cat(edges.chunk(2), 1).mT.contiguous()  # (2, B, 2N)
+    gap = ends[..., None, :] - ends[..., None]  # differences first: at low noise, the ends themselves are huge
+    near = gap.square().sum(0).clamp_(max=200).div_(-4).exp_()  # (B, 2N, 2N)
+    crowd = near.sum(-1)
+    pull = (near * gap).sum(-1) / crowd
+    facts = torch.stack([*pull, crowd.log()], -1)  # (B, 2N, 3)
+    return F.pad(torch.cat(facts.chunk(2, 1), -1), (0, HINTS - 6))
 
 
 # ---- 5. The loss -----------------------------------------------------------------------------------------------------
 
+Network = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # a model, perhaps compiled
 
-def diffusion_loss(model: DolfinAR, network: Any, x0: Tensor, known: Tensor, rng: torch.Generator) -> Tensor:
-    """Noise each layout to some level and ask what the noise was. (`network` is `model`, perhaps compiled.)"""
+
+def diffusion_loss(model: DolfinAR, network: Network, x0: Tensor, known: Tensor, rng: torch.Generator) -> Tensor:
+    """Noise each layout to some level, and ask what the noise was."""
     cfg, schedule, B = model.cfg, model.schedule, len(x0)
     # Levels 1 to T, spread evenly over the batch from a random start: the same mean as B draws, with less scatter.
-    spread = (torch.arange(B, device=x0.device) + torch.rand(1, generator=rng, device=x0.device)) / B
+    start = torch.rand(1, generator=rng, device=x0.device)
+    spread = (torch.arange(B, device=x0.device) + start) / B
     t = 1 + (spread * cfg.timesteps).long().clamp(max=cfg.timesteps - 1)  # (B,)
     noise = torch.randn(x0.shape, generator=rng, device=x0.device)
-    # Conditions (Section 2.1) are one line: known entries stay clean. Empty slots get noise like any other, or the
-    # network could spot them for free and would never learn to decide how many elements a page has.
+    # Conditions (Section 2.1) are one line: known entries stay clean. Empty slots, if there are any, get noise like
+    # the others, or the network could spot them for free and would never learn to decide how long a page is.
     x_t = torch.where(known, x0, schedule.add_noise(x0, t, noise))
     output = network(x_t, t, known, noise)
 
-    # Departure: predict v = a noise - s x_0 (Salimans and Ho 2022). At high noise, "the noise" is nearly x_t itself,
-    # so a small loss says nothing of the page. v is the page at high noise and the noise at low: always the hard part.
-    target = schedule.a[t] * noise - schedule.s[t] * x0 if cfg.predict == "v" else noise
-    loss = (output - target) ** 2  # Equation 3
-    if cfg.focus:  # Departure: at low noise, a class sign or an empty slot is settled, and its exact noise is no use
-        filled = (x0[..., CLASS] != model.codes[0]).any(-1, keepdim=True)
-        loss = torch.where(filled & (torch.arange(16, device=x0.device) < 4), loss, schedule.s[t] ** 2 * loss)
+    target = right_answer(model, x0, noise, t)
+    loss = (output - target) ** 2  # Equation 3, for each entry: (B, N, TOKEN)
+
+    label = (x0[..., CLASS] @ model.codes.T).argmax(-1)  # (B, N)
+    if cfg.focus:  # Departure: at low noise, all but a real element's box is settled, and its exact noise is no use
+        is_box = (label[..., None] > 0) & (torch.arange(TOKEN, device=x0.device) < BOX.stop)
+        loss = torch.where(is_box, loss, schedule.s[t] ** 2 * loss)
     return (loss * ~known).mean()
 
 
+def augment(rows: Tensor, strength: float, lines: bool, rng: torch.Generator) -> Tensor:
+    """Departure: vary each layout a little. What touched the border still does, and edges that lined up still do."""
+    u, v, flip = 2 * torch.rand(3, len(rows), 1, 2, generator=rng, device=rows.device) - 1
+    start, size = rows[..., data.XYWH].chunk(2, -1)
+    p = torch.stack([start, start + size])  # (2, B, N, 2) both corners, or both ends
+    if lines:  # a drawing fills its frame, so bend it within; and a room in a mirror is still a room
+        p = p + strength * p * (1 - p) * (u + v * (2 * p - 1))
+        mirrored = (flip[..., 0] < 0) & (strength > 0)
+        p[..., 0] = torch.where(mirrored, 1 - p[..., 0], p[..., 0])
+    else:  # a page has margins: move each, and stretch all that lies between
+        low = p[0].nan_to_num(1).amin(1, keepdim=True)
+        high = p[1].nan_to_num(0).amax(1, keepdim=True)
+        reach = strength / 4 * (high - low)
+        share = (p - low) / (high - low + 1e-9)
+        p = p + (1 - share) * u * reach.minimum(low) + share * v * reach.minimum(1 - high)
+    return torch.cat([p[0], p[1] - p[0], rows[..., data.XYWH.stop :]], -1)
+
+
+def hide(rows: Tensor, share: float, rng: torch.Generator) -> Tensor:
+    """Make training conditions. A `share` of the layouts keep something, by one of four tasks; the rest is NaN."""
+    task, chance, coin = torch.rand(3, len(rows), 1, 1, generator=rng, device=rows.device)  # one each for a layout
+    dice = torch.rand(rows.shape, generator=rng, device=rows.device)
+    some = dice < chance  # a random set of entries, large or small
+    filled = rows[..., data.LABEL, None] > 0
+    labels = torch.zeros_like(some)
+    labels[..., data.LABEL] = True
+    sizes = labels.clone()
+    sizes[..., data.WH] = True
+    tasks = [  # how much of the share the tasks take, counted up; and what each keeps
+        (0.35, sizes),
+        (0.6, labels),
+        (0.9, filled & some[..., :1]),  # some whole elements
+        (1.0, torch.where(filled, some, coin < 0.5)),  # any mix of entries, and perhaps which slots are empty
+    ]
+    known = torch.zeros_like(some)
+    for end, kept in reversed(tasks):
+        known = torch.where(task < end * share, kept, known)
+    with_page = dice[:, :1, data.PAGE.start, None] < 0.75  # three in four also give the page
+    known[..., data.PAGE] = (task < share) & with_page
+    return rows.where(known, math.nan)
+
+
 def make_batch(rows: Tensor, model: DolfinAR, rng: torch.Generator, warp: float = 0.0) -> tuple[Tensor, Tensor]:
-    """Training rows -> clean tokens, and the mask of the entries that count as given. Both are (B, N, 16)."""
-    rows = data.orient(data.augment(rows, warp, model.schema.lines, rng))
-    if model.cfg.sort:  # Departure: in reading order, "what is above me?" is just the slot before
-        rows = rows.take_along_dim(data.order(rows), 1)
-    given = data.hide(rows, model.cfg.conditions, rng)
-    index = data.order(given)  # given elements go where sampling will put them, which cannot depend on the unknown
-    return encode(rows.take_along_dim(index, 1), model), ~encode(given.take_along_dim(index, 1), model).isnan()
+    """Training rows -> clean tokens, and the mask of the entries that count as given. Both are (B, N, TOKEN)."""
+    rows = orient(augment(rows, warp, model.schema.lines, rng))
+    if model.cfg.sort:
+        rows = rows.take_along_dim(order(rows), 1)
+    given = hide(rows, model.cfg.conditions, rng)
+    index = order(given)  # given elements go where sampling will put them, or their slots would give their places away
+    rows, given = rows.take_along_dim(index, 1), given.take_along_dim(index, 1)
+    return encode(rows, model), ~encode(given, model).isnan()
 
 
 # ---- 6. Sampling -----------------------------------------------------------------------------------------------------
@@ -397,15 +567,18 @@ def predict(model: DolfinAR, x_t: Tensor, t: Tensor, known: Tensor, limit: Tenso
     it has been read, so we keep them, and each turn computes a single new token.
     """
     questions, level, caches = model.look(x_t, t, known)
-    noise, x0 = torch.zeros_like(x_t[:, :1]), []
-    for question, x, given in zip(questions.split(1, 1), x_t.split(1, 1), known.split(1, 1), strict=True):
-        output = model.answer(question, noise, t, level, caches)  # (B, 1, 16)
-        x0.append(clean_estimate(model, x, t, output).clamp(-limit, limit))  # Departure: no token lies outside
-        noise = (x - model.schedule.a[t] * x0[-1]) / model.schedule.s[t] * ~given
-    return torch.cat(x0, 1)
+    noise, estimates = torch.zeros_like(x_t[:, :1]), []
+    for i in range(x_t.shape[1]):
+        x, given = x_t[:, i, None], known[:, i, None]  # (B, 1, TOKEN)
+        output = model.answer(questions[:, i, None], noise, t, level, caches)
+        x0 = clean_estimate(model, x, t, output).clamp(-limit, limit)  # Departure: no token lies outside
+        noise = (x - model.schedule.a[t] * x0) / model.schedule.s[t]
+        noise = noise.where(~given, 0)
+        estimates.append(x0)
+    return torch.cat(estimates, 1)
 
 
-def ddim_step(schedule: Schedule, x0: Tensor, x_t: Tensor, t: Tensor, u: Tensor, eta: float, z: Tensor) -> Tensor:
+def ddim_step(schedule: Schedule, x0: Tensor, x_t: Tensor, t: Tensor, u: Tensor, eta: Tensor, z: Tensor) -> Tensor:
     """Noise the estimate x_0 to level u: partly with the noise that it implies, and partly with fresh noise z.
 
         x_u = a_u x_0 + s_u (sqrt(1 - fresh) noise + sqrt(fresh) z),      fresh = eta^2 (1 - r)
@@ -417,66 +590,67 @@ def ddim_step(schedule: Schedule, x0: Tensor, x_t: Tensor, t: Tensor, u: Tensor,
     return schedule.add_noise(x0, u, (1 - fresh).sqrt() * noise + fresh.sqrt() * z)
 
 
+def rough_start(model: DolfinAR, rough: Tensor, roughness: float, noise: Tensor) -> tuple[Tensor, int]:
+    """Departure: a rough layout is a noisy one. To tidy it, join the walk at the level that is as noisy: (x_t, t)."""
+    a, s = model.schedule.a, model.schedule.s
+    blur = s / a / (2 * model.cfg.box_scale)  # each level's noise, in pages
+    top = min(int((blur < TIDY * roughness).sum()), model.cfg.timesteps)
+    noise[..., BOX] *= TIDYNOISE  # the boxes have theirs already
+    return a[top] * rough.nan_to_num() + s[top] * noise, top
+
+
+TIDY, TIDYNOISE = 1.5, 0.0
+
+
 @torch.no_grad()
-def denoise(model: DolfinAR, given: Tensor, cfg: Config, rng: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+def denoise(
+    model: DolfinAR, given: Tensor, cfg: Config, rng: torch.Generator, roughness: float = 0.0
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Walk from pure noise to clean tokens: estimate x_0, noise that to a slightly lower level, and ask again.
 
-    `given` is (B, N, 16), NaN where the model chooses. Yields, after each step, the tokens and the estimate.
+    `given` is (B, N, TOKEN), NaN where the model chooses. Yields, after each step, the tokens and the estimate.
     """
     schedule, known = model.schedule, ~given.isnan()
     randn = partial(torch.randn, given.shape, generator=rng, device=given.device)
-    limit = torch.tensor([cfg.box_scale] * 4 + [1.0] * 12, device=given.device)
-    labelled, sized = (known[..., part].all((1, 2), keepdim=True) for part in (CLASS, SIZE))  # (B, 1, 1) each
-    x, previous = torch.where(known, given, randn()), None
-    for i, (t, u) in enumerate(pairwise(schedule.levels(cfg.sample_steps)[:, None])):  # from level t to a cleaner u
+    limit = torch.ones(TOKEN, device=given.device)
+    limit[BOX] = cfg.box_scale
+    x, top = randn(), cfg.timesteps
+    if roughness:
+        x, top = rough_start(model, given, roughness, x)
+        known[..., BOX] = False
+    x, previous = torch.where(known, given, x), None
+    levels = schedule.levels(min(cfg.sample_steps, top), top)[:, None]
+    for step, (t, u) in enumerate(pairwise(levels), 1):  # from level t to a cleaner u
         estimate = predict(model, x, t, known, limit)
-        if i == cfg.sample_steps - 1:  # level 0 is the estimate itself
+        if step == len(levels) - 1:  # level 0 is the estimate itself
             x = estimate
         elif cfg.sampler == "ddpm":  # with no learned variance, that is DDIM with all its noise
-            x = ddim_step(schedule, estimate, x, t, u, 1.0, randn())
+            x = ddim_step(schedule, estimate, x, t, u, x.new_ones(1), randn())
         else:
             # Departure: the estimate moves during a long step, and standing still blurs rare pages into common ones.
-            # So aim where it is heading, as in DPM-Solver++ (Lu et al. 2022). It costs no extra pass. But given
-            # every label, the kind of page is settled, and looking ahead would only scatter the boxes.
-            trend = 0 if previous is None else (estimate - previous) * ~labelled
-            # Departure: given every size too, only a puzzle is left. Less noise solves it better, with less variety.
-            z = randn() * torch.where(sized, cfg.sized_noise, 1.0)
-            x = ddim_step(schedule, estimate + cfg.lookahead * trend, x, t, u, cfg.eta, z)
+            # So aim where it is heading, as in DPM-Solver++ (Lu et al. 2022). It costs no extra pass.
+            trend = 0 if previous is None else estimate - previous
+            # Departure: early on, fresh noise washes out rare pages; at the end, it shakes edges that had lined up.
+            eta = cfg.eta * torch.where(schedule.s[u] > 0.7, cfg.early_eta, 1.0)
+            z = randn() * torch.where(schedule.s[u] < 0.3, cfg.late_noise, 1.0)
+            x = ddim_step(schedule, estimate + cfg.lookahead * trend, x, t, u, eta, z)
         x, previous = torch.where(known, given, x), estimate
         yield x, estimate
 
 
-def generate(
-    model: DolfinAR, requests: int | Sequence[data.Layout] = 12, complete: bool = False, seed: int = 0, **sampling: Any
-) -> list[data.Layout]:
-    """Sample this many layouts, or one for each request: a Layout with None wherever the model is to choose.
+def draw_counts(schema: data.Schema, requests: Sequence[data.Layout], luck: Tensor) -> Tensor:
+    """Departure: count first. The paper pads every layout with empty slots, and lets diffusion decide which stay so.
 
-    A request gets exactly its own elements, or with `complete`, also the rest of the page.
-    `sampling` overrides sampler, sample_steps, eta, lookahead or sized_noise.
+    We draw the number of elements from the training set's, and compute no padding. For a request, draw among the
+    layouts that are at least as long, and whose page has about its shape. `luck` is (B,), uniform in [0, 1).
     """
-    cfg, device = replace(model.cfg, **sampling), model.codes.device
-    asked, rows = data.conditions(requests, model.schema, complete, trained=cfg.conditions > 0)
-    rng, results = torch.Generator(device).manual_seed(seed), []
-    for given in rows.to(device).split((4096 if device.type == "cpu" else 65536) // model.schema.slots):
-        index = data.order(given)  # as in training, and undone below
-        steps = denoise(model, encode(given.take_along_dim(index, 1), model), cfg, rng)
-        [(x, _)] = deque(steps, maxlen=1)  # run them all, and keep the last
-        results.append(x.take_along_dim(index.argsort(1), 1))
-    filled = torch.arange(model.schema.slots) < torch.tensor([len(a) for a in asked])[:, None]
-    return data.from_rows(decode(torch.cat(results), model, filled.to(device)), model.schema, asked)
-
-
-def trajectory(model: DolfinAR, seed: int = 0) -> tuple[list[data.Layout], list[data.Layout]]:
-    """One sample after each step: (the noisy layouts, the model's guesses at the finished one)."""
-    free = torch.full((1, model.schema.slots, 16), math.nan, device=model.codes.device)
-    steps = zip(*denoise(model, free, model.cfg, torch.Generator(free.device).manual_seed(seed)), strict=True)
-    noisy, guesses = (data.from_rows(decode(torch.cat(x), model), model.schema) for x in steps)
-    return noisy, guesses
-
-
-def load(path: str | Path | None = None, device: str | None = None) -> DolfinAR:
-    """The model in a checkpoint; by default, the one pretrained on PubLayNet."""
-    return data.load_model(path, "dolfin_ar", DolfinAR, Config, device)
+    width, height, count, how_many = torch.tensor(schema.frames).T  # (F,) each
+    have = torch.tensor([len(a) for a in requests])
+    shape = torch.tensor([float(a.width / a.height) for a in requests])[:, None]
+    unlike = (shape * height / width).log().abs().nan_to_num()  # (B, F); 0 if the request has no page
+    chance = (how_many.log() - 20 * unlike - 1e3 * (count < have[:, None])).softmax(-1)
+    drawn = (chance.cumsum(-1)[:, :-1] <= luck[:, None]).sum(-1)
+    return count[drawn].long().maximum(have)
 
 
 # ---- 7. Training -----------------------------------------------------------------------------------------------------
@@ -498,94 +672,431 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            params, (rows, columns) = group["params"], group["params"][0].shape
+            params, lr = group["params"], group["lr"]
             grad = torch.stack([p.grad for p in params])
-            momentum = self.state[params[0]].setdefault("momentum", torch.zeros_like(grad)).lerp_(grad, 0.05)
-            x = grad.lerp(momentum, 0.95)  # Nesterov's momentum
-            x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)  # all singular values are now below 1
-            x = (x.mT if rows > columns else x).to(torch.bfloat16 if data.fast_bfloat16(x.device) else x.dtype)
-            for _ in range(5):  # Newton-Schulz: each singular value z becomes 3.4445 z - 4.775 z^3 + 2.0315 z^5
-                gram = x @ x.mT
-                x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-            for p, update in zip(params, x.mT if rows > columns else x, strict=True):
-                p.mul_(1 - 0.05 * group["lr"])  # weight decay
-                p.add_(update, alpha=-group["lr"] * 0.2 * max(rows, columns) ** 0.5)  # as large as an AdamW step
+            momentum = self.state[params[0]].setdefault("momentum", torch.zeros_like(grad))
+            momentum.lerp_(grad, 0.05)
+            updates = orthogonal(grad.lerp(momentum, 0.95))  # Nesterov's momentum
+            for p, update in zip(params, updates, strict=True):
+                p.mul_(1 - 0.05 * lr)  # weight decay
+                p.add_(update, alpha=-lr * 0.2 * max(p.shape) ** 0.5)  # as large as an AdamW step
 
 
-def train(run: data.Run, dataset: data.Dataset) -> DolfinAR:
-    """Train, and return the running average of the weights: it samples better than those of any one step."""
-    cfg, device, size = run.cfg, run.device, len(dataset.train)
-    cfg.batch = cfg.batch or min(128, max(8, 2048 // dataset.schema.slots)) * (4 if device.type == "cuda" else 1)
-    if not cfg.steps and not cfg.minutes:  # a small set is learned sooner, and after that only memorised
-        steps = min(5400, max(1000, 60 * size**0.5 * max(1, dataset.schema.slots / 16)))
-        slow = 1 if device.type == "cuda" else max(1, cfg.width / 256) ** 3  # and on a CPU, a wide network gets fewer
-        cfg.steps = math.ceil(steps / slow)
-    warp = cfg.augment * min(0.2, 100 / size)
-    # The whole set lives on the device, so a step has no Python work for each layout and never waits for the host.
-    rows, held_out = (data.to_rows(part, dataset.schema).to(device) for part in (dataset.train, dataset.val[:256]))
+def orthogonal(x: Tensor) -> Tensor:
+    """A stack of matrices, with every singular value moved to about 1."""
+    tall = x.shape[1] > x.shape[2]
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)  # all singular values are now below 1
+    x = x.mT if tall else x
+    x = x.bfloat16() if data.fast_bfloat16(x.device) else x
+    for _ in range(5):  # Newton-Schulz: each singular value z becomes 3.4445 z - 4.775 z^3 + 2.0315 z^5
+        gram = x @ x.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, factor, x, beta=3.4445)
+    return x.mT if tall else x
 
-    model = DolfinAR(cfg, dataset.schema).to(device)
-    average = copy.deepcopy(model).requires_grad_(False)
-    weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
-    matrices = [p for name, p in model.blocks.named_parameters() if "adapt" not in name and cfg.optimiser == "muon"]
-    others = [p for p in weights if all(p is not m for m in matrices)]
+
+def make_optimisers(network: DolfinAR) -> dict[str, torch.optim.Optimizer]:
+    """Muon for the blocks' matrices, and AdamW for the rest."""
+    matrices = []
+    if network.cfg.optimiser == "muon":
+        matrices = [p for name, p in network.blocks.named_parameters() if "adapt" not in name]
+    others = [p for p in network.parameters() if all(p is not m for m in matrices)]
     # The paper gives only AdamW's learning rate. As in DiT, it has no weight decay; the betas suit a short run.
-    optimisers: dict[str, Any] = {"adamw": torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0, fused=True)}
-    optimisers |= {"muon": Muon(matrices)} if matrices else {}
-    run.start(dataset, network=model, weights=average, **optimisers)  # on --resume, this restores all of them
+    adamw = torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0, fused=True)
+    return {"adamw": adamw, "muon": Muon(matrices)} if matrices else {"adamw": adamw}
 
+
+def learning_rate(cfg: Config, step: int, done: float) -> float:
+    """Warm up, hold, then (departure) fall in a straight line to zero. `done` is the share of the run so far."""
+    warm_up = (step + 1) / 30
+    cool_down = (1 - done) / cfg.decay if cfg.decay else 1.0
+    return cfg.lr * min(1.0, warm_up, cool_down)
+
+
+def by_length(layouts: Sequence[data.Layout], model: DolfinAR) -> dict[int, Tensor]:
+    """For each number of tokens n, the (layouts, n, ROW) rows that have so many. With empty slots there is one n."""
+    rows = to_rows(layouts, model)
+    if not model.cfg.count_first:
+        return {model.schema.slots: rows}
+    counts = torch.tensor([len(a) for a in layouts])
+    return {n: rows[counts == n, :n] for n in counts.unique().tolist()}
+
+
+def fit(model: DolfinAR, dataset: data.Dataset, out: Path | None, state: dict[str, Any], compile: bool = False) -> None:
+    """The training loop. `state` is that of the run so far, if this resumes one; `out` is where to save it.
+
+    The optimisers move a copy, `network`. Departure: `model` follows it as a running average, which samples better.
+    """
+    cfg, device = model.cfg, model.device
+    # The whole set lives on the device, so a step has no Python work for each layout and never waits for the host.
+    pools = by_length(dataset.train, model)
+    lengths = [n for n in reversed(pools) for _ in range(len(pools[n]))]  # of every layout, the longest first
+    tokens = cfg.batch * sum(lengths) / len(lengths)  # in a step
+    warp = cfg.augment * min(0.2, 100 / len(lengths))
+
+    network = copy.deepcopy(model).requires_grad_()
+    optimisers = make_optimisers(network)
+    parts: dict[str, Any] = {"network": network, **optimisers}
+    for name in parts.keys() & state.keys():
+        parts[name].load_state_dict(state[name])
+    weights, averaged = list[Tensor](network.parameters()), list[Tensor](model.parameters())
+    forward = torch.compile(network) if compile else network
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
-    # Under torchrun, each process draws its own batches and the gradients are averaged on the way back.
-    network: Any = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False) if run.world > 1 else model
-    # "reduce-overhead" replays CUDA graphs: launching many small kernels is what bounds a small network on a GPU.
-    network = torch.compile(network, mode="reduce-overhead") if run.compile else network
+    # Under torchrun each process draws its own batches, and only the first reports and saves.
+    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if processes > 1:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
 
-    def held_out_loss() -> float:
-        rng = torch.Generator(device).manual_seed(0)  # the same noise every time, so that the curve is smooth
-        return diffusion_loss(average, average, *make_batch(held_out, average, rng), rng).item()
+    step, seconds, history = state.get("step", 0), state.get("seconds", 0.0), state.get("history", [])
+    began, report_at = time.monotonic() - seconds, 0.0
+    rng, losses, stop = torch.Generator(device), [], False
+    data.say(f"Training {sum(map(torch.numel, weights)) / 1e6:.2f} M weights on {device}, from step {step}")
+    with data.interruptions() as interrupted:
+        while share_done(cfg, step, seconds) < 1 and not stop:
+            # A step's random numbers depend on its number alone, so a resumed run draws the same ones.
+            rng.manual_seed(zlib.crc32(f"{cfg.seed} {rank}".encode()) + step)
 
-    for done in run.steps(held_out_loss, preview=lambda: generate(average, 8)):  # it reports and saves between steps
-        pick = torch.randint(size, (cfg.batch,), generator=run.rng, device=device)
-        loss = diffusion_loss(model, network, *make_batch(rows[pick], model, run.rng, warp), run.rng)
-        model.zero_grad()
-        loss.backward()
-        for optimiser in optimisers.values():
-            for group in optimiser.param_groups:  # warm up, hold, then (departure) fall in a straight line to zero
-                group["lr"] = cfg.lr * min(1, (run.step + 1) / 30, (1 - done) / max(cfg.decay, 1e-9))
-            optimiser.step()
-        with torch.no_grad():  # Departure: average the weights, over about the last twentieth of the run so far
-            torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (run.step + 1)))
-        run.losses.append(loss.detach())
-    return average
+            # A batch holds layouts of one length. Strides of the golden ratio visit each as often as it occurs.
+            n = lengths[int(step * 0.618034 % 1 * len(lengths))]
+            size = min(math.ceil(tokens / n), 3 * cfg.batch)
+            pick = torch.randint(len(pools[n]), (size,), generator=rng, device=device)
+            x0, known = make_batch(pools[n][pick], network, rng, warp)
+
+            loss = diffusion_loss(network, forward, x0, known, rng)
+            network.zero_grad()
+            loss.backward()
+            if processes > 1:  # every process takes the mean of all their gradients
+                for p in weights:
+                    dist.all_reduce(p.grad.div_(processes))  # type: ignore[union-attr]
+            for optimiser in optimisers.values():
+                for group in optimiser.param_groups:
+                    group["lr"] = learning_rate(cfg, step, share_done(cfg, step, seconds))
+                optimiser.step()
+            with torch.no_grad():  # the average looks back over about the last twentieth of the run so far
+                torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (step + 1)))
+            losses.append(loss.detach())  # it stays on the device until the next report
+
+            step, seconds, stop = step + 1, time.monotonic() - began, bool(interrupted)
+            if processes > 1:  # agree on the clock, and on stopping
+                agreed = torch.tensor([seconds, stop], dtype=torch.float64)
+                dist.all_reduce(agreed, dist.ReduceOp.MAX)
+                seconds, stop = agreed[0].item(), bool(agreed[1])
+            if rank == 0 and (stop or seconds >= report_at or share_done(cfg, step, seconds) >= 1):
+                model.losses += torch.stack(losses).tolist()
+                history.append([step, float(np.mean(model.losses[-len(losses) :])), held_out_loss(model, dataset)])
+                losses = []
+                state = {name: part.state_dict() for name, part in parts.items()}
+                state |= dict(step=step, seconds=seconds, history=history, processes=processes)
+                save(model, dataset, state, out)  # first, so that nothing that goes wrong later can lose the work
+                report(model, state, out)
+                spent = time.monotonic() - began - seconds
+                report_at = seconds + max(min(20, 3 + seconds), 10 * spent)  # often at first, and never a burden
+
+    if processes > 1:
+        dist.barrier()  # leave together: a process that exits with messages in flight can abort the rest
+        dist.destroy_process_group()
+    if out and share_done(cfg, step, seconds) < 1:
+        raise KeyboardInterrupt(f"Saved at step {step:,}. To continue, add: --resume --out {out}")
 
 
-# ---- 8. The command line ---------------------------------------------------------------------------------------------
+def share_done(cfg: Config, step: int, seconds: float) -> float:
+    return seconds / (60 * cfg.minutes) if cfg.minutes else step / cfg.steps
 
 
-def begin(args: Any) -> tuple[data.Run, data.Dataset]:
-    """The run that a command line asks for, and its data."""
-    run = data.Run("dolfin_ar", Config, PAPER, args, dataset="synthetic")
-    dataset = data.load(run.source, run.cfg.slots)
-    if dataset.schema.lines and args.conditions is None and not args.resume:
-        run.cfg.conditions = 0.0  # segments have no labels or sizes to give
-    return run, dataset
+@torch.no_grad()
+def held_out_loss(model: DolfinAR, dataset: data.Dataset) -> float:
+    rng = torch.Generator(model.device).manual_seed(0)  # the same noise every time, so that the curve is smooth
+    layouts, total = dataset.val[:256], 0.0
+    if not layouts:
+        return math.nan
+    for pool in by_length(layouts, model).values():
+        for rows in pool.split(model.cfg.batch):
+            total += len(rows) * diffusion_loss(model, model, *make_batch(rows, model, rng), rng).item()
+    return total / len(layouts)
 
 
-def main() -> None:
-    args = data.arguments(__doc__, Config, sampling=["sampler", "sample_steps", "eta", "lookahead", "sized_noise"])
-    if args.command == "sample":
-        model = load(args.checkpoint, args.device)
-        data.sample_command("dolfin_ar", args, model.schema, partial(generate, model))
-        return
-    run, dataset = begin(args)
-    model = train(run, dataset)
-    if run.rank == 0:
-        cfg, weights = run.cfg, sum(p.numel() for p in model.parameters())
-        work = 1 if run.device.type == "cuda" else weights * dataset.schema.slots * cfg.sample_steps
-        metrics.evaluate(partial(generate, model, seed=cfg.seed), dataset, run.out, cfg.conditions > 0, work)
-        data.draw_trajectory(*trajectory(model), run.out / "trajectory.png", dataset.schema.labels)
+# ---- 8. Starting and saving a run ------------------------------------------------------------------------------------
+
+
+def train(
+    source: data.Source = "synthetic",
+    out: str | Path | None = None,
+    init: str | Path | None = None,
+    device: str | None = None,
+    preset: str = "fast",
+    **settings: Any,
+) -> DolfinAR:
+    """Train on a list of layouts, a name or a path, with any fields of Config. Only with `out` is anything written."""
+    folder = Path(out) if out else None
+    data.check_out(folder, source)
+    model, dataset = begin(source, {"fast": {}, "paper": PAPER}[preset] | settings, init, device)
+    fit(model, dataset, folder, {})
+    return model
+
+
+def suit(cfg: Config, dataset: data.Dataset, device: torch.device) -> Config:
+    """Choose the batch and the length of the run, where the user has not."""
+    slots, size = dataset.schema.slots, len(dataset.train)
+    if not cfg.batch:
+        batch = 1024 * size // sum(map(len, dataset.train)) if cfg.count_first else 2048 // slots
+        cfg = replace(cfg, batch=min(128, max(8, batch)) * (4 if device.type == "cuda" else 1))
+    if not cfg.steps and not cfg.minutes:  # a small set is learned sooner, and after that only memorised
+        steps = min(5400, max(1000, 60 * size**0.5 * max(1, slots / 16)))
+        if device.type != "cuda" and cfg.width > 256:
+            steps /= (cfg.width / 256) ** 3
+            data.say(
+                f"So wide a network gets {steps:.0f} steps of {cfg.batch} layouts on a CPU: expect heaps of boxes."
+            )
+            data.say("The paper trains with batches of thousands, for days on 8 GPUs. --steps and --batch set both.")
+        cfg = replace(cfg, steps=math.ceil(steps))
+    return cfg
+
+
+def begin(
+    source: data.Source, settings: dict[str, Any], init: str | Path | None, device: str | None
+) -> tuple[DolfinAR, data.Dataset]:
+    """A model that is ready to be trained, new or with the weights of `init`, and its data."""
+    where, teacher = data.pick_device(device), load(init, "cpu") if init else None
+    if teacher:
+        settings = asdict(replace(teacher.cfg, slots=0, batch=0, steps=0, minutes=0.0, seed=0)) | settings
+    cfg = Config(**settings)
+    dataset = data.load(source, cfg.slots)
+    data.say(dataset.report)
+    schema = replace(dataset.schema, collisions=metrics.usual_collisions(dataset.train))
+    if schema.lines and "conditions" not in settings:  # segments have no labels or sizes to give
+        cfg = replace(cfg, conditions=0.0)
+    if teacher:
+        schema = data.keep_numbers(schema, teacher.schema)
+    with torch.random.fork_rng(devices=[]):  # leave the caller's random numbers alone
+        torch.manual_seed(cfg.seed)
+        model = DolfinAR(suit(cfg, dataset, where), schema).requires_grad_(False)
+    if teacher:
+        inherit(model, teacher)
+    return model.to(where), dataset
+
+
+def inherit(model: DolfinAR, teacher: DolfinAR) -> None:
+    """Copy the teacher's weights. Tables with a row for each class or length may have grown or shrunk."""
+    if not model.codes[: len(teacher.codes)].equal(teacher.codes):
+        raise data.Error("--init: past 7 classes the class codes change, and these weights know only the old ones")
+    theirs = teacher.state_dict()
+    for name, own in model.state_dict().items():
+        has_rows = name.startswith(("position", "count"))
+        if name not in theirs or own.shape[has_rows:] != theirs[name].shape[has_rows:]:
+            raise data.Error(f"--init: the weights '{name}' do not fit; leave out the flags that change the network")
+        own[: len(theirs[name])] = theirs[name][: len(own)]
+
+
+def save(model: DolfinAR, dataset: data.Dataset, state: dict[str, Any], out: Path | None) -> None:
+    """A checkpoint holds all that rebuilds the model and, under "training", all that resumes its run."""
+    if not all(p.isfinite().all() for p in state["network"].values()):
+        raise data.Error(f"the weights became NaN by step {state['step']:,}, and were not saved: try a lower --lr")
+    if out:
+        data.write_checkpoint(out, NAME, model, dataset, state | {"losses": torch.tensor(model.losses)})
+
+
+def report(model: DolfinAR, state: dict[str, Any], out: Path | None) -> None:
+    data.say(data.progress(state, share_done(model.cfg, state["step"], state["seconds"]), model.cfg.batch))
+    if out:
+        with data.optional():
+            data.draw_losses(model.losses, state["history"], out / "loss.png")
+        with data.optional():
+            title = f"Step {state['step']:,}, from {model.schema.name}"
+            data.draw({title: generate(model, 6)}, out / "samples.png", model.schema.labels)
+
+
+def load(path: str | Path | None = None, device: str | None = None) -> DolfinAR:
+    """The model in a checkpoint; by default, the pretrained weights that have this file's name."""
+    saved = data.read_checkpoint(path or Path(__file__).with_name("pretrained") / f"{NAME}.pt")
+    settings = FORMAT_1 | saved["config"] if saved["format"] == 1 else saved["config"]
+    with data.rebuilding(saved, NAME):
+        model = DolfinAR(Config(**settings), data.Schema(**saved["schema"]))
+        model.load_state_dict(saved["weights"])
+    model.losses = list(map(float, saved.get("training", {}).get("losses", [])))
+    return model.to(data.pick_device(device)).requires_grad_(False)
+
+
+# ---- 9. Requests -----------------------------------------------------------------------------------------------------
+
+Requests = int | data.Layout | Sequence[data.Layout]
+
+
+def generate(
+    model: DolfinAR, requests: Requests = 12, complete: bool = False, seed: int = 0, roughness: float = 0.0, **how: Any
+) -> list[data.Layout]:
+    """Sample this many layouts, or one for each request: a Layout with None wherever the model is to choose.
+
+    A request gets exactly its own elements, or with `complete`, also the rest of the page. With a `roughness`, its
+    boxes are taken to be off by about that share of the page, and are tidied. `how` overrides the SAMPLING settings.
+    """
+    asked = data.check_requests(requests, model.schema, roughness > 0, model.cfg.conditions > 0)
+    return list(stream(model, asked, complete or isinstance(requests, int), seed, roughness, **how))
+
+
+def stream(
+    model: DolfinAR, asked: list[data.Layout], complete: bool, seed: int, roughness: float = 0.0, **how: Any
+) -> Iterator[data.Layout]:
+    """The results for checked requests, in order, as they are finished. One that falls short is drawn again."""
+    cfg, usual = replace(model.cfg, **how), model.schema.collisions
+    rng = torch.Generator(model.device).manual_seed(seed)
+    for part in data.in_parts(asked, affordable(model, cfg)):
+        luck = torch.rand(len(part), generator=rng, device=model.device).cpu()
+        results = sample(model, part, luck if complete else None, cfg, rng, roughness)
+        short = metrics.shortfall(results, usual) * [data.asks(a) for a in part]  # a free sample is one raw draw
+        for _ in range(cfg.tries - 1):
+            again = np.flatnonzero(short)
+            if not len(again):
+                break
+            # These share their luck, so that like requests get one length and run as one batch.
+            luck = torch.rand(1, generator=rng, device=model.device).cpu().expand(len(again))
+            drawn = sample(model, [part[i] for i in again], luck if complete else None, cfg, rng, roughness)
+            for i, result, its_shortfall in zip(again, drawn, metrics.shortfall(drawn, usual), strict=True):
+                if its_shortfall < short[i]:
+                    results[i], short[i] = result, its_shortfall
+        yield from results
+
+
+def affordable(model: DolfinAR, cfg: Config) -> int:
+    """How many layouts this model samples in a few seconds."""
+    work = sum(map(torch.numel, model.parameters())) * model.schema.slots * cfg.sample_steps
+    return 4000 if model.device.type == "cuda" else min(4000, max(25, 10**12 // work))
+
+
+def sample(
+    model: DolfinAR,
+    asked: Sequence[data.Layout],
+    luck: Tensor | None,
+    cfg: Config,
+    rng: torch.Generator,
+    roughness: float,
+) -> list[data.Layout]:
+    """One draw for each request. With `luck`, for `draw_counts`, the model may add elements."""
+    schema = model.schema
+    rows = to_rows(asked, model)
+    rows = rows if roughness and not schema.lines else orient(rows)
+    # The network is shown a page that it knows, of about the right shape. Boxes are fractions, and so fit either.
+    pages = data.nearest_pages(np.array([a.page[:2] for a in asked]), schema) / max(schema.pages[2])
+    rows[..., data.PAGE] = torch.from_numpy(pages)[:, None] if cfg.conditions else math.nan
+
+    listed = torch.tensor([len(a) for a in asked])
+    counts = draw_counts(schema, asked, luck) if cfg.count_first and luck is not None else listed
+    slot = torch.arange(schema.slots)
+    filled = (slot < counts[:, None]).to(model.device)  # (B, slots) sure to hold an element
+    if luck is not None:  # the slots past the listed ones are open, not empty
+        rows[..., data.LABEL][slot >= listed[:, None]] = math.nan
+    lengths = counts if cfg.count_first else torch.full_like(counts, schema.slots)
+
+    results = rows.nan_to_num()
+    for n in lengths[lengths > 0].unique().tolist():
+        at_once = (4096 if model.device.type == "cpu" else 65536) // n
+        for batch in (lengths == n).nonzero()[:, 0].split(at_once):
+            index = order(rows[batch, :n])  # as in training, and undone below
+            given = encode(rows[batch, :n].take_along_dim(index, 1), model)
+            x, _ = list(denoise(model, given, cfg, rng, roughness))[-1]
+            results[batch, :n] = decode(x.take_along_dim(index.argsort(1), 1), model, filled[batch, :n])
+    return from_rows(results, model, data.keep(asked, "labels") if roughness else asked)
+
+
+def trajectory(model: DolfinAR, seed: int = 0) -> tuple[list[data.Layout], list[data.Layout]]:
+    """One sample after each step: (the noisy layouts, the model's guesses at the finished one)."""
+    rng = torch.Generator(model.device).manual_seed(seed)
+    n = model.schema.slots
+    if model.cfg.count_first:
+        n = int(draw_counts(model.schema, [data.Layout([])], torch.rand(1, generator=rng, device=model.device).cpu()))
+    free = torch.full((1, n, TOKEN), math.nan, device=model.device)
+    steps = zip(*denoise(model, free, model.cfg, rng), strict=True)
+    noisy, guesses = (from_rows(decode(torch.cat(tokens), model), model) for tokens in steps)
+    return noisy, guesses
+
+
+# ---- 10. The command line --------------------------------------------------------------------------------------------
+
+
+def evaluate(model: DolfinAR, dataset: data.Dataset, out: Path) -> None:
+    """End a run: draw and score samples, free and under each task. Every figure is from one raw draw."""
+    schema, seed = model.schema, model.cfg.seed
+    real = metrics.draw_from(dataset.test or dataset.train, 12_000)
+    count = min(256 if schema.lines else 2000, 4 * affordable(model, model.cfg))
+    data.say(f"Sampling {count:,} layouts")
+    samples: list[data.Layout] = []
+    try:
+        samples += stream(model, data.check_requests(count, schema), True, seed)
+    finally:  # on Ctrl-C, keep what is finished
+        shown = {f"Generated, from {schema.name}": samples[:12], "Training data": metrics.draw_from(dataset.train, 6)}
+        data.write_samples(out, samples, shown, labels=schema.labels)
+    with data.optional():
+        noisy, guesses = trajectory(model)
+        steps = np.linspace(0, len(noisy) - 1, 8).astype(int)  # Figure 3 of the paper
+        walk = {"The noisy layout": [noisy[i] for i in steps], "The guess at the end": [guesses[i] for i in steps]}
+        data.draw(walk, out / "trajectory.png", schema.labels, 8, [f"after step {i + 1}" for i in steps])
+    columns = metrics.compare(samples, real, dataset.train if dataset.test else ())
+    data.write_bytes(out / "metrics.json", metrics.as_json(columns).encode())
+    title = "Against held-out layouts" if dataset.test else "Against training layouts: too few to hold any out"
+    data.say(metrics.table(title, columns))
+
+    if model.cfg.conditions:
+        real = real[: count * 5 // 8]
+        made = {}
+        for task, requests in metrics.tasks(real).items():
+            asked = [replace(a, id=a.id or task) for a in requests]  # they are real layouts, so they can be met
+            made[task] = list(stream(model, asked, task == "completion", seed, tries=1))
+        given = {task: metrics.score(layouts, real) for task, layouts in made.items()}
+        given["real twins"] = metrics.score(metrics.twins(real, dataset.train), real) | {"docsim": None}
+        data.write_bytes(out / "metrics.json", metrics.as_json(columns | given).encode())
+        with data.optional():
+            shown = {"Real": real[:6]} | {f"Given: {task}": layouts[:6] for task, layouts in made.items()}
+            data.draw(shown, out / "conditions.png", schema.labels)
+        data.say(metrics.table("Given part of each of those", given))
+    data.say(f"\nThe pictures and metrics.json are in {out}. docs/metrics.md explains each row and column.")
+
+
+def train_command(words: Sequence[str]) -> None:
+    args = data.flags(__doc__, Config).parse_args(words)
+    settings = (PAPER if args.preset == "paper" else {}) | data.settings(args, Config)
+    name = data.run_name(NAME, args.dataset or "synthetic")
+    if args.resume:
+        out = args.out or data.latest_folder(name)
+        model = load(out, args.device)
+        dataset, state = data.resume(out, NAME, args, asdict(model.cfg), settings)
+    else:
+        data.check_out(args.out, args.dataset)
+        model, dataset = begin(args.dataset or "synthetic", settings, args.init, args.device)
+        out, state = data.out_folder(args.out, name), {}
+    data.say(f"The run is in {out}")
+    fit(model, dataset, out, state, args.compile)
+    if os.environ.get("RANK", "0") == "0":
+        evaluate(model, dataset, out)
+
+
+def sample_command(words: Sequence[str]) -> None:
+    parser = data.flags(__doc__, Config, SAMPLING)
+    data.add_request_flags(parser)
+    args = parser.parse_args(words)
+    data.check_out(args.out, args.given)
+    model = load(args.checkpoint, args.device)
+    how = data.settings(args, Config)
+    requests, complete, roughness = data.read_requests(args)
+    asked = data.check_requests(requests, model.schema, roughness > 0, model.cfg.conditions > 0)
+    replace(model.cfg, **how)  # refuse senseless flags before making a folder
+    out = data.out_folder(args.out, f"{NAME}-sample")
+    data.say(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {model.schema.name}")
+    samples: list[data.Layout] = []
+    try:
+        samples += stream(model, asked, complete, roughness=roughness, **{"seed": args.seed} | how)
+    finally:  # on Ctrl-C, keep what is finished
+        shown = {f"Generated, from {model.schema.name}": samples[:12]} if args.pictures else {}
+        data.write_samples(out, samples, shown, labels=model.schema.labels)
+    metrics.print_shortfall([b for a, b in zip(asked, samples, strict=True) if data.asks(a)], model.schema.collisions)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    words = sys.argv[1:] if words is None else words
+    if words and words[0] == "sample":
+        sample_command(words[1:])
+    else:
+        train_command(words)
 
 
 def cli() -> None:

@@ -7,23 +7,30 @@ one after another, each knowing the earlier ones; and a *refiner* looks at them 
 
     python ltnet.py                           train on synthetic scenes, then sample, draw and score
     python ltnet.py --dataset coco            the same on real boxes (or scene graphs, or a file of your own)
-    python ltnet.py sample --graph "person left of dog; umbrella above person"
+    python ltnet.py sample --graph "A man is to the left of two dogs, and an umbrella is over the man."
     python ltnet.py sample --graph "person above [MASK]"
 
-Sections: 1 settings, 2 graphs, 3 mixtures, 4 network, 5 losses, 6 sampling, 7 training, 8 results, 9 command line.
+The method: 1 settings, 2 graphs, 3 mixtures, 4 network, 5 losses, 6 sampling, 7 training.
+The errands: 8 starting and saving a run, 9 sentences and requests, 10 results, 11 the command line.
 Shapes: B graphs, each of N objects and T sentences, so L = N + 3T words; D the width; K components in a mixture.
-"Departure" marks what the paper does not do. The core is `Mixture`, `box_loss` and `draw_boxes`.
+"Departure" marks what the paper does not do. The core is `Mixture`, `box_loss`, `draw_boxes` and `fit`.
 """
 
 import copy
 import math
+import os
+import re
+import sys
+import time
+import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -33,10 +40,12 @@ if TYPE_CHECKING or not __package__:  # run from a folder, or installed as the p
 else:
     from . import data, metrics
 
+NAME = Path(__file__).stem  # a copy of this file is another model, with runs and weights of its own
+
 # ---- 1. Settings -----------------------------------------------------------------------------------------------------
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     """Every field is also a flag. The defaults learn fastest on a laptop; PAPER, below, has the paper's values."""
 
@@ -77,15 +86,16 @@ class Config:
             raise data.Error(f"--width ({self.width}) must be a multiple of 8")
 
 
-PAPER: dict[str, Any] = (  # Appendix A.1, without its 50 + 50 epochs. Departures that have no flag remain.
-    {"width": 256, "layers": 4, "refiner_layers": 4, "links": False, "dropout": 0.1, "kl_weight": 0.1, "kl_unit": 1.0}
-    | {"iou_weight": 0.0, "pretrain": 0.5, "pretrain_lr": 4e-4, "finetune_lr": 1e-5, "lr": 1e-4, "weight_decay": 0.01}
-    | {"batch": 64, "temperature": 1.0, "refine": 1.0, "tries": 1}
-)
+SAMPLING = ["temperature", "refine", "tries"]
+
+# Appendix A.1, without its 50 + 50 epochs. Departures that have no flag remain.
+PAPER: dict[str, Any] = dict(width=256, layers=4, refiner_layers=4, links=False, dropout=0.1, batch=64)
+PAPER |= dict(kl_weight=0.1, kl_unit=1.0, iou_weight=0.0, temperature=1.0, refine=1.0, tries=1)
+PAPER |= dict(pretrain=0.5, pretrain_lr=4e-4, finetune_lr=1e-5, lr=1e-4, weight_decay=0.01)
 
 # ---- 2. Graphs -------------------------------------------------------------------------------------------------------
 
-PAD, MASK = 0, 1  # the first two words of data.vocabulary; the classes follow, then the predicates
+PAD, MASK = 0, 1  # the first two words of a model's vocabulary; the classes follow, then the predicates
 WORD, OBJECT, SENTENCE, PART = range(4)  # what is known of each word: see to_words
 
 
@@ -102,8 +112,29 @@ def corner(boxes: Tensor) -> Tensor:
 
 def to_graphs(layouts: Sequence[data.Layout], model: "LTNet", with_boxes: bool = False) -> Graphs:
     """Layouts as tensors on the model's device, padded to the largest of them."""
-    arrays = data.graph_arrays(layouts, model.schema, model.cfg.sentences, with_boxes)
-    return Graphs(*(torch.from_numpy(x).to(model.link.device) for x in arrays))
+    first = model.first_predicate
+
+    def numbers(names: list[str], start: int, stop: int, what: str) -> list[int]:
+        plain = [name for name in dict.fromkeys(names) if data.fold(name) != "[mask]"]
+        found = dict(zip(plain, data.find(plain, model.words[start:stop], what), strict=True))
+        return [start + found[name] if name in found else MASK for name in names]
+
+    def mask(counts: list[int]) -> np.ndarray:  # (B, the greatest count) False on padding
+        return np.arange(max(1, *counts)) < np.array(counts)[:, None]
+
+    has_object = mask([len(a) for a in layouts])
+    labels = np.zeros(has_object.shape, np.int64)
+    labels[has_object] = numbers([name for a in layouts for name in a.labels], 2, first, "object")
+    has_triple = mask([len(a.relations) for a in layouts])
+    stated = np.array([triple for a in layouts for triple in a.relations], object).reshape(-1, 3)
+    stated[:, 1] = numbers(stated[:, 1].tolist(), first, len(model.words), "relation")
+    triples = np.zeros((*has_triple.shape, 3), np.int64)
+    triples[has_triple] = stated
+    boxes = np.zeros((*has_object.shape, 4), np.float32)
+    if with_boxes:
+        boxes[has_object] = data.flatten(layouts)[0]
+        boxes[..., :2] += boxes[..., 2:] / 2
+    return Graphs(*(torch.from_numpy(x).to(model.device) for x in (labels, triples, boxes)))
 
 
 def pick(x: Tensor, index: Tensor) -> Tensor:
@@ -112,13 +143,22 @@ def pick(x: Tensor, index: Tensor) -> Tensor:
 
 
 def geometric(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
-    """Sentences for plain boxes (Section 4.1): each object takes a random partner, as subject or as object."""
-    which, swap = torch.rand(2, *g.labels.shape, generator=rng, device=g.labels.device)
-    n, me = (g.labels != PAD).sum(1, keepdim=True), torch.arange(g.labels.shape[1], device=g.labels.device)
+    """Sentences for scenes that state none (Section 4.1): each object takes a random partner, as subject or object."""
+    if not model.knows_geometry:
+        return g
+    which, swap = torch.rand(2, *g.labels.shape, generator=rng, device=model.device)
+    present = g.labels != PAD
+    n = present.sum(1, keepdim=True)
+    me = torch.arange(present.shape[1], device=model.device)
     partner = (me + 1 + (which * (n - 1)).long()) % n  # any other object
-    s, o = torch.where(swap < 0.5, me, partner), torch.where(swap < 0.5, partner, me)
-    word = model.first_predicate + metrics.relation(corner(pick(g.boxes, s)), corner(pick(g.boxes, o)))
-    return g._replace(triples=torch.stack([s, word * (g.labels != PAD), o], -1))
+    s = torch.where(swap < 0.5, me, partner)
+    o = torch.where(swap < 0.5, partner, me)
+    kind = metrics.relation(corner(pick(g.boxes, s)), corner(pick(g.boxes, o)))
+    word = (model.rule == kind[..., None]).byte().argmax(-1)  # the word for that kind of relation
+    drawn = torch.stack([s, word.where(present, PAD), o], -1)
+    T = max(drawn.shape[1], g.triples.shape[1])
+    drawn, own = (F.pad(x, (0, 0, 0, T - x.shape[1])) for x in (drawn, g.triples))
+    return g._replace(triples=torch.where(own[:, :1, 1:2] == PAD, drawn, own))
 
 
 def vary(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
@@ -130,14 +170,19 @@ def vary(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
     def rand(*shape: int) -> Tensor:
         return torch.rand(shape, generator=rng, device=g.labels.device)
 
-    g = g if model.schema.predicates else geometric(g, model, rng)
-    (B, N), T, (s, word, o) = g.labels.shape, g.triples.shape[1], g.triples.unbind(-1)
-    # One scene in five loses 30% of its objects and sentences. Multiplying a word by False turns it into PAD.
-    leave_out, rank = 0.3 * (rand(B, 1) < 0.2), rand(B, N) + (g.labels == PAD)
-    labels = g.labels * ((rand(B, N) >= leave_out) | (rank == rank.amin(1, keepdim=True)))  # one object always stays
-    word = word * (labels.gather(1, s) != PAD) * (labels.gather(1, o) != PAD) * (rand(B, T) >= leave_out)
+    g = geometric(g, model, rng)
+    s, word, o = g.triples.unbind(-1)
+    (B, N), T = g.labels.shape, word.shape[1]
+    # One scene in five loses 30% of its objects and sentences, but one object always stays.
+    leave_out = torch.where(rand(B, 1) < 0.2, 0.3, 0)
+    rank = rand(B, N) + (g.labels == PAD)
+    stays = (rand(B, N) >= leave_out) | (rank == rank.amin(1, keepdim=True))
+    labels = g.labels.where(stays, PAD)
+    both_stay = (labels.gather(1, s) != PAD) & (labels.gather(1, o) != PAD)
+    word = word.where(both_stay & (rand(B, T) >= leave_out), PAD)
     # Sorting random numbers shuffles. Adding 1 to those of the padding keeps it last.
-    objects, sentences = (rank + (labels == PAD)).argsort(1), (rand(B, T) + (word == PAD)).argsort(1)
+    objects = (rank + (labels == PAD)).argsort(1)
+    sentences = (rand(B, T) + (word == PAD)).argsort(1)
     moved_to = objects.argsort(1)
     triples = torch.stack([moved_to.gather(1, s), word, moved_to.gather(1, o)], -1)
     return Graphs(labels.gather(1, objects), pick(triples, sentences), pick(g.boxes, objects))
@@ -158,18 +203,22 @@ def to_words(g: Graphs) -> Tensor:
     ids, sentence = (torch.ones_like(x).cumsum(1) for x in (g.labels, s))  # 1, 2, 3, ...
     roll_call = torch.stack([g.labels, ids, 0 * ids, 0 * ids], -1)  # (B, N, 4)
     word = torch.stack([g.labels.gather(1, s), predicate, g.labels.gather(1, o)], -1)  # (B, T, 3)
-    obj, part = torch.stack([s + 1, 0 * s, o + 1], -1), torch.ones_like(word).cumsum(-1)
+    obj = torch.stack([s + 1, 0 * s, o + 1], -1)
+    part = torch.ones_like(word).cumsum(-1)
     said = torch.stack([word, obj, sentence[..., None].expand_as(word), part], -1)  # (B, T, 3, 4)
-    return torch.cat([roll_call, (said * (predicate != PAD)[..., None, None]).flatten(1, 2)], 1)
+    said = said.where(predicate[..., None, None] != PAD, 0)
+    return torch.cat([roll_call, said.flatten(1, 2)], 1)
 
 
 def mask_words(words: Tensor, N: int, chosen: Tensor, hide_ids: Tensor) -> Tensor:
     """Hide the `chosen` words, (B, L), and for those in `hide_ids`, their object and part IDs too."""
     word, obj, sentence, part = words.unbind(-1)
     # A word that keeps its object ID could be looked up in the roll call, so it is hidden there as well.
-    listed = ((obj[:, :, None] == obj[:, None, :N]) & (chosen & ~hide_ids)[..., None]).any(1)  # (B, N)
+    same_object = obj[:, :, None] == obj[:, None, :N]  # (B, L, N)
+    listed = (same_object & (chosen & ~hide_ids)[..., None]).any(1)
     word = word.masked_fill(chosen | F.pad(listed, (0, words.shape[1] - N)), MASK)
-    return torch.stack([word, obj * ~(chosen & hide_ids), sentence, part * ~(chosen & hide_ids)], -1)
+    obj, part = (ids.masked_fill(chosen & hide_ids, 0) for ids in (obj, part))
+    return torch.stack([word, obj, sentence, part], -1)
 
 
 # ---- 3. Mixtures of Gaussians ----------------------------------------------------------------------------------------
@@ -213,7 +262,8 @@ class Mixture:
         k = (self.log_pi + temperature * gumbel).argmax(-1)  # the Gumbel-max trick: the largest is a fair draw
         u, v = torch.randn((2, *self.rho.shape), generator=rng, device=k.device)
         noise = torch.stack([u, self.rho * u + (1 - self.rho**2).sqrt() * v], -1)  # correlated, of unit variance
-        return (self.mu + temperature**0.5 * self.sigma * noise).take_along_dim(k[..., None, None], -2).squeeze(-2)
+        points = self.mu + temperature**0.5 * self.sigma * noise  # (..., K, 2) one from each Gaussian
+        return points.take_along_dim(k[..., None, None], -2).squeeze(-2)
 
     def mean(self) -> Tensor:
         return (self.log_pi.exp()[..., None] * self.mu).sum(-2)
@@ -225,7 +275,9 @@ class Mixture:
         The paper says "unit variance". If the unit is the page, as in its preset, that asks for very wide Gaussians.
         """
         sigma = self.sigma / unit
-        return ((sigma**2 / 2 - sigma.log()).sum(-1) - 1 - (1 - self.rho**2).log() / 2).sum(-1)
+        spread = (sigma**2 / 2 - sigma.log()).sum(-1) - 1
+        tilt = (1 - self.rho**2).log() / 2
+        return (spread - tilt).sum(-1)
 
 
 # ---- 4. The network --------------------------------------------------------------------------------------------------
@@ -237,7 +289,7 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
 
 def unless(allowed: Tensor) -> Tensor:
     """An attention bias that forbids what is not allowed."""
-    return ~allowed * -1e4
+    return torch.where(allowed, 0, -1e4)
 
 
 class Layer(nn.Module):
@@ -248,7 +300,8 @@ class Layer(nn.Module):
         D, self.heads = cfg.width, cfg.heads
         self.q, self.k, self.v, self.mix = (nn.Linear(D, D) for _ in range(4))
         self.norm1, self.norm2 = nn.LayerNorm(D), nn.LayerNorm(D)
-        self.mlp, self.drop = mlp(D, 2 * D, D), nn.Dropout(cfg.dropout)
+        self.mlp = mlp(D, 2 * D, D)
+        self.drop = nn.Dropout(cfg.dropout)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
         projected = self.q(query), self.k(key), self.v(value)
@@ -268,38 +321,68 @@ class Layer(nn.Module):
 class LTNet(nn.Module):
     """Figure 2. `read` is the predictor; `context` and the mixtures' heads, the generator; `correct`, the refiner."""
 
+    rule: Tensor
+
     def __init__(self, cfg: Config, schema: data.Schema) -> None:
         super().__init__()
-        self.cfg, self.schema, D, K = cfg, schema, cfg.width, cfg.components
-        self.words, self.first_predicate = data.vocabulary(schema)
-        sizes = [len(self.words), schema.slots + 1, cfg.sentences + 1, 4]
+        self.cfg, self.schema = cfg, schema
+        self.losses: list[float] = []  # one for each step that it was trained
+        D, K = cfg.width, cfg.components
+        self.first_predicate = 2 + len(schema.labels)
+        predicates = schema.predicates or data.RELATIONS
+        self.words = ["[PAD]", "[MASK]", *schema.labels, *predicates]
+        # For each word, which geometric relation it is; -1 for "rides", which no rule can check, and for the classes.
+        rule = [data.RELATIONS.index(p) if p in data.RELATIONS else -1 for p in map(data.fold, predicates)]
+        self.register_buffer("rule", torch.tensor([-1] * self.first_predicate + rule), persistent=False)
+        self.knows_geometry = set(rule) >= set(range(len(data.RELATIONS)))
+
         # The predictor (Section 3.2): four embeddings side by side, an encoder, and three heads for masked words.
-        self.embeddings = nn.ModuleList(nn.Embedding(n, D * w // 8) for n, w in zip(sizes, (5, 1, 1, 1), strict=True))
-        self.encoder, self.norm = nn.ModuleList(Layer(cfg) for _ in range(cfg.layers)), nn.LayerNorm(D)
+        sizes = [len(self.words), schema.slots + 1, cfg.sentences + 1, 4]
+        widths = [5 * D // 8, D // 8, D // 8, D // 8]
+        self.embeddings = nn.ModuleList(map(nn.Embedding, sizes, widths))
+        self.encoder = nn.ModuleList(Layer(cfg) for _ in range(cfg.layers))
+        self.norm = nn.LayerNorm(D)
         self.guess = nn.ModuleList(nn.Linear(D, sizes[i]) for i in (WORD, OBJECT, PART))
         odd = torch.arange(cfg.heads)[:, None, None] % 2
         self.link = nn.Parameter(4.0 * torch.stack([odd, 1 - odd]))  # (2, heads, 1, 1): see `read`
+
         # The generator (Section 3.3): a one-layer decoder over the boxes so far, and the heads of the mixtures.
-        self.previous, self.decoder = nn.Linear(4, D), Layer(cfg)
+        def head(inputs: int) -> nn.Module:  # Departure: with `links`, it has a hidden layer
+            return mlp(inputs, D, 6 * K) if cfg.links else nn.Linear(inputs, 6 * K)
+
+        self.previous = nn.Linear(4, D)
+        self.decoder = Layer(cfg)
         self.partner = mlp(2 * D + 8, 2 * D, D)
-        self.xy, self.wh, self.disparity = (  # Departure: with `links`, each head has a hidden layer
-            mlp(3 * D + extra, D, 6 * K) if cfg.links else nn.Linear(3 * D + extra, 6 * K) for extra in (0, 2, 0)
-        )
+        self.xy = head(3 * D)
+        self.wh = head(3 * D + 2)
+        self.disparity = head(3 * D)
+
         # The refiner (Section 3.4).
-        self.visual, self.textual, self.residual = nn.Linear(4, D), nn.Linear(3 * D, D), nn.Linear(D + 4, 4)
+        self.visual = nn.Linear(4, D)
+        self.textual = nn.Linear(3 * D, D)
+        self.residual = nn.Linear(D + 4, 4)
         self.refiner = nn.ModuleList(Layer(cfg) for _ in range(cfg.refiner_layers))
+
+    @property
+    def device(self) -> torch.device:
+        return self.link.device
 
     def read(self, words: Tensor) -> Tensor:
         """The predictor: (B, L, 4) words -> (B, L, D) features f, each of which knows the whole graph."""
         word, obj, sentence, part = words.unbind(-1)
-        obj, part = obj * self.cfg.object_ids, part * self.cfg.part_ids
-        h = torch.cat([table(x) for table, x in zip(self.embeddings, (word, obj, sentence, part), strict=True)], -1)
+        if not self.cfg.object_ids:
+            obj = torch.zeros_like(obj)
+        if not self.cfg.part_ids:
+            part = torch.zeros_like(part)
+        facts = zip(self.embeddings, (word, obj, sentence, part), strict=True)
+        h = torch.cat([table(x) for table, x in facts], -1)
         bias = unless(word != PAD)[:, None, None]
         if self.cfg.links:
             # Departure: learning from ID embeddings that two words name one object is slow. So half the heads start
             # out drawn to words of the same object, and half to words of the same sentence.
             for ids, strength in zip((obj, sentence), self.link, strict=True):
-                bias = bias + strength * ((ids[:, :, None] == ids[:, None]) & (ids[:, None] > 0))[:, None]
+                same = (ids[:, :, None] == ids[:, None]) & (ids[:, None] > 0)  # (B, L, L)
+                bias = bias + strength * same[:, None]
         with torch.autocast(h.device.type, torch.bfloat16, enabled=data.fast_bfloat16(h.device)):  # words, not places
             for layer in self.encoder:
                 h = layer(h, bias)
@@ -308,14 +391,16 @@ class LTNet(nn.Module):
     def context(self, g: Graphs, f: Tensor, boxes: Tensor) -> Tensor:
         """c_i = [f_i, the whole graph's f, what the boxes before i tell] (Appendix A.1): (B, n, 3D) for n boxes."""
         n, boxes = boxes.shape[1], 4 * boxes - 2  # boxes enter every layer at about unit size
-        present = torch.cat([g.labels != PAD, (g.triples[..., 1] != PAD).repeat_interleave(3, 1)], 1)  # (B, L)
+        said = (g.triples[..., 1] != PAD).repeat_interleave(3, 1)
+        present = torch.cat([g.labels != PAD, said], 1)  # (B, L)
         summary = (f + unless(present)[..., None]).amax(1, keepdim=True)  # (B, 1, D) max pooling
         h = f[:, :n] + self.previous(F.pad(boxes, (0, 0, 1, -1)))  # shifted by one: no box may see itself
         earlier = torch.ones(len(f), 1, n, n, dtype=torch.bool, device=f.device).tril()
         if self.cfg.links:
             h = self.decoder(h + self.messages(g, f, boxes), unless(earlier))
         else:  # the paper's decoder looks at all the words too. Departure: in the same softmax as the boxes
-            h = self.decoder(h, unless(torch.cat([earlier, present[:, None, None].expand(-1, 1, n, -1)], -1)), f)
+            text = present[:, None, None].expand(-1, 1, n, -1)
+            h = self.decoder(h, unless(torch.cat([earlier, text], -1)), f)
         return torch.cat([f[:, :n], summary.expand(-1, n, -1), F.layer_norm(h, h.shape[-1:])], -1)
 
     def messages(self, g: Graphs, f: Tensor, boxes: Tensor) -> Tensor:
@@ -323,12 +408,14 @@ class LTNet(nn.Module):
 
         In "person left of dog", the dog is told the relation, its own role in it, and where the person was put.
         """
-        n, (s, predicate, o) = boxes.shape[1], g.triples.unbind(-1)
-        f_subject, f_relation, f_object = f[:, g.labels.shape[1] :].unflatten(1, (-1, 3)).unbind(2)  # (B, T, D) each
+        n, N = boxes.shape[1], g.labels.shape[1]
+        s, predicate, o = g.triples.unbind(-1)
+        f_subject, f_relation, f_object = f[:, N:].unflatten(1, (-1, 3)).unbind(2)  # (B, T, D) each
         box = 2 * pick(boxes, torch.minimum(s, o).clamp(max=n - 1))  # (B, T, 4); past n, nobody is listening yet
         to_subject = (s > o)[..., None]  # a box means the opposite to each role, so each has its own four inputs
         news = [f_relation, torch.where(to_subject, f_subject, f_object), box * to_subject, box * ~to_subject]
-        messages = self.partner(torch.cat(news, -1)) * ((predicate != PAD) & (s != o))[..., None]  # (B, T, D)
+        is_news = (predicate != PAD) & (s != o)
+        messages = self.partner(torch.cat(news, -1)) * is_news[..., None]  # (B, T, D)
         address = torch.maximum(s, o)[:, None] == torch.arange(n, device=f.device)[:, None]  # (B, n, T)
         return address.float() @ messages
 
@@ -338,7 +425,8 @@ class LTNet(nn.Module):
 
     def disparities(self, g: Graphs, f: Tensor, c: Tensor) -> Mixture:
         """A relation's word has no box: it predicts subject's centre - object's centre, before either is placed."""
-        f_relation, earlier = f[:, g.labels.shape[1] + 1 :: 3], torch.minimum(g.triples[..., 0], g.triples[..., 2])
+        f_relation = f[:, g.labels.shape[1] + 1 :: 3]
+        earlier = g.triples[..., ::2].amin(-1)
         so_far = pick(c, earlier)[..., self.cfg.width :]  # (B, T, 2D) that object's context, without its own word
         mixture = Mixture(self.disparity(torch.cat([f_relation, so_far], -1)))
         mixture.mu = mixture.mu - 0.5  # a place lies around the page's middle, but an offset around 0
@@ -350,16 +438,15 @@ class LTNet(nn.Module):
         Equation 7 weights attention to box j by its density e_j: e_j exp(M_ij) / sum_j e_j exp(M_ij). That is a
         softmax of M_ij + ln e_j, so it is one more bias.
         """
-        bias = (unless(g.labels != PAD) + log_density.clamp(min=-50) * self.cfg.confidence)[:, None, None]
+        bias = unless(g.labels != PAD)
+        if self.cfg.confidence:
+            bias = bias + log_density.clamp(min=-50)
         boxes = 4 * coarse - 2
         h, guide = self.textual(c), self.visual(boxes)
         for layer in self.refiner:
-            h = layer(h, bias, guide=guide)
+            h = layer(h, bias[:, None, None], guide=guide)
         residual = self.residual(torch.cat([h / 8, boxes], -1))  # h is damped, so that corrections start out small
         return residual if self.refiner else 0 * residual
-
-    def forward(self, g: Graphs, pretraining: bool, rng: torch.Generator) -> Tensor:
-        return loss(self, g, pretraining, rng)  # through `forward`, so that DistributedDataParallel sees it
 
 
 # ---- 5. The losses ---------------------------------------------------------------------------------------------------
@@ -385,22 +472,31 @@ def word_loss(model: LTNet, g: Graphs, pretraining: bool, rng: torch.Generator) 
     quizzed = torch.arange(len(words), device=words.device)[:, None] % (1 if pretraining else 4) == 0
     chosen = (dice[0] < 0.15) & (words[..., PART] > 0) & quizzed  # (B, L)
     hide_ids = chosen & (dice[1] < 0.3)  # some of them lose their IDs too, and those are guessed as well
-    f, errors = model.read(mask_words(words, g.labels.shape[1], chosen, hide_ids)), []
+    f = model.read(mask_words(words, g.labels.shape[1], chosen, hide_ids))
+    errors = []
     for head, what, hidden in zip(model.guess, (WORD, OBJECT, PART), (chosen, hide_ids, hide_ids), strict=True):
-        errors.append(mean_where(F.cross_entropy(head(f).mT, words[..., what], reduction="none"), hidden))
+        error = F.cross_entropy(head(f).mT, words[..., what], reduction="none")
+        errors.append(mean_where(error, hidden))
     return f, torch.stack(errors).sum()
 
 
 def box_loss(model: LTNet, g: Graphs, f: Tensor) -> Tensor:
     """Equation 6. Each box is learned from the true earlier ones (teacher forcing), so all N take one pass."""
-    cfg, objects, sentences, (s, _, o) = model.cfg, g.labels != PAD, g.triples[..., 1] != PAD, g.triples.unbind(-1)
-    c, centre, size = model.context(g, f, g.boxes), g.boxes[..., :2], g.boxes[..., 2:]
-    xy, wh, apart = Mixture(model.xy(c)), model.size_given(c, centre), model.disparities(g, f, c)
+    cfg = model.cfg
+    s, predicate, o = g.triples.unbind(-1)
+    objects, sentences = g.labels != PAD, predicate != PAD
+    centre, size = g.boxes.chunk(2, -1)
+    c = model.context(g, f, g.boxes)
+    xy = Mixture(model.xy(c))
+    wh = model.size_given(c, centre)
+    apart = model.disparities(g, f, c)
 
-    def fit(mixture: Mixture, truth: Tensor, mask: Tensor) -> Tensor:  # Equations 3 and 4:  -ln p(truth) / K + KL
-        return mean_where(-mixture.log_prob(truth) / cfg.components + cfg.kl_weight * mixture.kl(cfg.kl_unit), mask)
+    def surprise(mixture: Mixture, truth: Tensor, mask: Tensor) -> Tensor:  # Equations 3 and 4:  -ln p(truth) / K + KL
+        kl = cfg.kl_weight * mixture.kl(cfg.kl_unit)
+        return mean_where(-mixture.log_prob(truth) / cfg.components + kl, mask)
 
-    total = fit(xy, centre, objects) + fit(wh, size, objects) + fit(apart, pick(centre, s) - pick(centre, o), sentences)
+    total = surprise(xy, centre, objects) + surprise(wh, size, objects)
+    total = total + surprise(apart, pick(centre, s) - pick(centre, o), sentences)
     # Equation 5: where the subject and the object expect to be should differ by what their relation expects.
     mismatch = pick(xy.mean(), s) - pick(xy.mean(), o) - apart.mean()  # (B, T, 2)
     return total + cfg.relation_weight * mean_where(mismatch.square().sum(-1), sentences)
@@ -414,7 +510,8 @@ def refiner_loss(model: LTNet, g: Graphs, f: Tensor, rng: torch.Generator) -> Te
     size, true = boxes[..., 2:].abs() + 1e-4, g.boxes[..., 2:]  # a size may stray below 0, which has no root
     error = 5 * (miss**2 + (size.sqrt() - true.sqrt()) ** 2).sum(-1)  # roots: a pixel matters more to a small box
     # Departure: squared error finds the mean box, and the box that overlaps the truth most is another one.
-    intersection = product(((size + true) / 2 - miss.abs()).minimum(size).minimum(true).clamp(min=0))
+    reach = (size + true) / 2 - miss.abs()
+    intersection = product(reach.minimum(size).minimum(true).clamp(min=0))
     iou = intersection / (product(size) + product(true) - intersection)
     return mean_where(error + model.cfg.iou_weight * (1 - iou), g.labels != PAD)
 
@@ -422,10 +519,12 @@ def refiner_loss(model: LTNet, g: Graphs, f: Tensor, rng: torch.Generator) -> Te
 # ---- 6. Sampling -----------------------------------------------------------------------------------------------------
 
 
-def on_page(boxes: Tensor) -> Tensor:
-    """Trim boxes to the page, leaving at least a hundredth of it each way."""
-    start = corner(boxes)[..., :2].clamp(0, 0.99)
-    end = (boxes[..., :2] + boxes[..., 2:] / 2).clamp(max=1).maximum(start + 0.01)
+def on_page(boxes: Tensor, model: LTNet) -> Tensor:
+    """Trim boxes to the page, leaving a hundredth of it each way, or less if the data has smaller boxes."""
+    least = min(0.01, *model.schema.smallest)
+    centre, size = boxes.chunk(2, -1)
+    start = (centre - size / 2).clamp(0, 1 - least)
+    end = (centre + size / 2).clamp(max=1).maximum(start + least)
     return torch.cat([(start + end) / 2, end - start], -1)
 
 
@@ -439,7 +538,7 @@ def draw_boxes(model: LTNet, g: Graphs, f: Tensor, temperature: float, rng: torc
         xy = where.sample(temperature, rng)  # first the centre...
         how_big = model.size_given(c, xy)
         wh = how_big.sample(temperature, rng)  # ...then a size that suits it
-        boxes[:, i] = on_page(torch.cat([xy, wh], -1))
+        boxes[:, i] = on_page(torch.cat([xy, wh], -1), model)
         log_density[:, i] = where.log_prob(xy) + how_big.log_prob(wh)
     return boxes, log_density
 
@@ -447,9 +546,9 @@ def draw_boxes(model: LTNet, g: Graphs, f: Tensor, temperature: float, rng: torc
 @torch.no_grad()
 def lay_out(model: LTNet, g: Graphs, f: Tensor, cfg: Config, rng: torch.Generator) -> tuple[Tensor, Tensor]:
     """Draw, refine, and draw again where a geometric relation is broken: (B, N, 4) coarse and refined boxes."""
-    rule = [data.RELATIONS.index(w) if w in data.RELATIONS else -1 for w in map(data.fold, model.words)]
-    wanted = torch.tensor(rule, device=f.device)[g.triples[..., 1]]  # (B, T); -1 for "rides", which no rule can check
-    best, broken = f.new_zeros(2, *g.boxes.shape), torch.full_like(wanted[:, 0], 10**6)
+    wanted = model.rule[g.triples[..., 1]]  # (B, T)
+    best = f.new_zeros(2, *g.boxes.shape)
+    broken = torch.full_like(wanted[:, 0], 10**6)
     for _ in range(cfg.tries if cfg.temperature else 1):  # Departure, if over 1: the paper never checks
         todo = broken.nonzero()[:, 0]  # the graphs whose best layout so far breaks something
         if not len(todo):
@@ -459,182 +558,552 @@ def lay_out(model: LTNet, g: Graphs, f: Tensor, cfg: Config, rng: torch.Generato
         # Departure: the refiner's loss asks every sample of a graph to become the one true layout, so its full
         # correction makes them all alike. That is just right at temperature 0; above it, we go part of the way.
         residual = model.correct(part, coarse, model.context(part, f[todo], coarse), log_density)
-        refined = on_page(coarse + max(cfg.refine, 1 - cfg.temperature) * residual)
-        found = metrics.relation(*(corner(pick(refined, part.triples[..., k])) for k in (0, 2)))
+        refined = on_page(coarse + max(cfg.refine, 1 - cfg.temperature) * residual, model)
+        s, _, o = part.triples.unbind(-1)
+        found = metrics.relation(corner(pick(refined, s)), corner(pick(refined, o)))
         count = ((found != wanted[todo]) & (wanted[todo] >= 0)).sum(1)
         better = count < broken[todo]
-        best[:, todo[better]], broken[todo[better]] = torch.stack([coarse, refined])[:, better], count[better]
+        best[:, todo[better]] = torch.stack([coarse, refined])[:, better]
+        broken[todo[better]] = count[better]
     return best[0], best[1]
 
 
 def batches(graphs: Sequence[data.Layout], size: int) -> Iterator[list[int]]:
     """Indices of the graphs, `size` at a time. Graphs of like size go together, so that little is padding."""
-    order = sorted(range(len(graphs)), key=lambda i: len(graphs[i]) + 3 * len(graphs[i].relations))
+    lengths = [len(a) + 3 * len(a.relations) for a in graphs]
+    order = sorted(range(len(graphs)), key=lambda i: lengths[i])
     return (order[i : i + size] for i in range(0, len(order), size))
-
-
-@torch.no_grad()
-def generate(
-    model: LTNet, graphs: Sequence[data.Layout | str], seed: int = 0, coarse: bool = False, **sampling: Any
-) -> list[data.Layout]:
-    """One layout for each graph: typed text, or a Layout's labels and relations. Any [MASK] is filled in first.
-
-    `coarse` returns the boxes as they were before the refiner. `sampling` overrides temperature, refine or tries.
-    """
-    cfg, rng = replace(model.cfg, **sampling), torch.Generator(model.link.device).manual_seed(seed)
-    results = [fill_in(model, data.parse_graph(a, model.schema) if isinstance(a, str) else a)[0] for a in graphs]
-    for index in batches(results, 256):
-        g = to_graphs([results[i] for i in index], model)
-        before, after = lay_out(model, g, model.read(to_words(g)), cfg, rng)
-        for i, xywh in zip(index, corner((before if coarse else after).cpu().double()).numpy(), strict=True):
-            results[i] = data.place(results[i], xywh, model.schema, i + 1)
-    return results
-
-
-@torch.no_grad()
-def fill_in(model: LTNet, a: data.Layout) -> tuple[data.Layout, list[str]]:
-    """Replace each [MASK] in turn by its likeliest word (Figure 5b). Also returns the top guesses, as text."""
-    names, first, notes = model.words, model.first_predicate, []
-    for k, name in enumerate([*a.labels, *(p for _, p, _ in a.relations)]):
-        if data.fold(name) == "[mask]":
-            words, t = to_words(to_graphs([a], model)), k - len(a)  # t: which relation, if it is one
-            place = (words[0, :, OBJECT] == k + 1).nonzero()[-1, 0] if t < 0 else len(a) + 3 * t + 1
-            start, stop = (2, first) if t < 0 else (first, len(names))
-            chance = model.guess[0](model.read(words))[0, place, start:stop].softmax(-1)
-            top = [(names[start + i], chance[i].item()) for i in chance.argsort(descending=True)[:5].tolist()]
-            labels = [top[0][0] if i == k else label for i, label in enumerate(a.labels)]
-            relations = [(s, top[0][0] if i == t else p, o) for i, (s, p, o) in enumerate(a.relations)]
-            a = replace(a, labels=labels, relations=relations)
-            notes.append("[MASK]: " + ", ".join(f"{word} {p:.0%}" for word, p in top))
-    return a, notes
-
-
-def load(path: str | Path | None = None, device: str | None = None) -> LTNet:
-    """The model in a checkpoint; by default, the one pretrained on COCO."""
-    return data.load_model(path, "ltnet", LTNet, Config, device)
 
 
 # ---- 7. Training -----------------------------------------------------------------------------------------------------
 
 
-def train(run: data.Run, dataset: data.Dataset) -> LTNet:
-    """Both stages: masked words alone, then everything. Returns the running average of the weights."""
-    cfg, device, size = run.cfg, run.device, len(dataset.train)
-    cfg.batch = cfg.batch or (128 if size > 10_000 else 32) * (4 if device.type == "cuda" else 1)
-    if not cfg.steps and not cfg.minutes:  # a small set is learned sooner, and after that only memorised
-        cfg.steps = int(min(5000, max(600, 32 * size**0.5)))
-    model = LTNet(cfg, dataset.schema).to(device)
-    average = copy.deepcopy(model).eval().requires_grad_(False)
-    weights, averaged = list[Tensor](model.parameters()), list[Tensor](average.parameters())
-    # The whole set lives on the device, in up to 32 equal groups by length. Each step draws from one of them.
-    parts = batches(dataset.train, math.ceil(size / min(32, 1 + size // cfg.batch)))
-    groups = [to_graphs([dataset.train[i] for i in part], model, with_boxes=True) for part in parts]
-    predictor = [p for part in (model.embeddings, model.encoder, model.norm, model.guess) for p in part.parameters()]
-    split: Any = [{"params": predictor}, {"params": [p for p in weights if all(p is not q for q in predictor)]}]
-    adamw = torch.optim.AdamW(split, weight_decay=cfg.weight_decay, fused=True)
-    run.start(dataset, network=model, weights=average, adamw=adamw)  # on --resume, this restores all of them
+def learning_rates(cfg: Config, done: float) -> tuple[float, float]:
+    """For the predictor, and for the rest. In each stage they rise, and then fall in a straight line to zero."""
+    if done < cfg.pretrain:
+        through = done / cfg.pretrain
+        lr = cfg.pretrain_lr * min(through / 0.2, (1 - through) / 0.8)
+        return lr, lr
+    through = (done - cfg.pretrain) / (1 - cfg.pretrain)
+    share = min(through / 0.1, (1 - through) / 0.9)
+    return cfg.finetune_lr * share, cfg.lr * share
 
+
+def make_optimiser(network: LTNet) -> torch.optim.Optimizer:
+    parts = network.embeddings, network.encoder, network.norm, network.guess
+    predictor = [p for part in parts for p in part.parameters()]
+    others = [p for p in network.parameters() if all(p is not q for q in predictor)]
+    groups = [{"params": predictor}, {"params": others}]
+    return torch.optim.AdamW(groups, weight_decay=network.cfg.weight_decay, fused=True)
+
+
+def fit(model: LTNet, dataset: data.Dataset, out: Path | None, state: dict[str, Any], compile: bool = False) -> None:
+    """The training loop: masked words alone, then everything. `state` is that of the run so far, if this resumes one.
+
+    The optimiser moves a copy, `network`. Departure: `model` follows it as a running average, which samples better.
+    """
+    cfg, device, size = model.cfg, model.device, len(dataset.train)
+    # The whole set lives on the device, in up to 32 equal groups by length. Each step draws from one of them.
+    indices = batches(dataset.train, math.ceil(size / min(32, 1 + size // cfg.batch)))
+    groups = [to_graphs([dataset.train[i] for i in index], model, with_boxes=True) for index in indices]
+
+    network = copy.deepcopy(model).train().requires_grad_()
+    adamw = make_optimiser(network)
+    parts: dict[str, Any] = {"network": network, "adamw": adamw}
+    for name in parts.keys() & state.keys():
+        parts[name].load_state_dict(state[name])
+    weights, averaged = list[Tensor](network.parameters()), list[Tensor](model.parameters())
+    if compile:  # by layer, because the shapes change from call to call
+        for layer in [*network.encoder, network.decoder, *network.refiner]:
+            layer.compile(dynamic=True)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
-    network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if run.world > 1 else model
-    for layer in [*model.encoder, model.decoder, *model.refiner] if run.compile else []:
-        layer.compile(dynamic=True)  # by layer, and with no CUDA graphs: the shapes change from call to call
+    # Under torchrun each process draws its own batches, and only the first reports and saves.
+    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if processes > 1:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
 
-    @torch.no_grad()
-    def held_out_loss() -> float:
-        rng = torch.Generator(device).manual_seed(0)  # the same graphs every time, so that the curve is smooth
-        g = vary(to_graphs(dataset.val[:512], average, True), average, rng)
-        return average(g, run.done() < cfg.pretrain, rng).item()
+    step, seconds, history = state.get("step", 0), state.get("seconds", 0.0), state.get("history", [])
+    began, report_at = time.monotonic() - seconds, 0.0
+    rng, losses, stop = torch.Generator(device), [], False
+    data.say(f"Training {sum(map(torch.numel, weights)) / 1e6:.2f} M weights on {device}, from step {step}")
+    with data.interruptions() as interrupted:
+        while share_done(cfg, step, seconds) < 1 and not stop:
+            # A step's random numbers depend on its number alone, so a resumed run draws the same ones.
+            rng.manual_seed(zlib.crc32(f"{cfg.seed} {rank}".encode()) + step)
+            if cfg.dropout:
+                torch.manual_seed(rng.initial_seed() + 2**30)  # dropout has no generator of its own
 
-    shown = with_relations(average, dataset.train[:8])
-    for done in run.steps(held_out_loss, preview=lambda: generate(average, shown)):  # it reports and saves in between
-        if cfg.dropout:
-            torch.manual_seed(run.rng.initial_seed() + 2**30)  # dropout has no generator of its own
-        # Strides of the golden ratio visit every group equally often, with no runs of short graphs or of long ones.
-        group, pretraining = groups[int(run.step * 0.618 % 1 * len(groups))], done < cfg.pretrain
-        index = torch.randint(len(group.labels), (cfg.batch,), generator=run.rng, device=device)
-        total = network(vary(Graphs(*(x[index] for x in group)), model, run.rng), pretraining, run.rng)
-        model.zero_grad()
-        total.backward()
-        nn.utils.clip_grad_norm_(weights, 1.0)  # a narrow Gaussian that misses has a huge gradient
-        # In each stage the learning rate rises (for a fifth, then for a tenth, of it) and falls in a straight line.
-        through = done / cfg.pretrain if pretraining else (done - cfg.pretrain) / (1 - cfg.pretrain)
-        warm = 0.2 if pretraining else 0.1
-        for part, lr in zip(adamw.param_groups, (cfg.finetune_lr, cfg.lr), strict=True):
-            part["lr"] = (cfg.pretrain_lr if pretraining else lr) * min(through / warm, (1 - through) / (1 - warm))
-        adamw.step()
-        with torch.no_grad():  # Departure: the average looks back over about the last twentieth of the run so far
-            torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (run.step + 1)))
-        run.losses.append(total.detach())
-    return average
+            # Strides of the golden ratio visit every group equally often, with no runs of short graphs or of long ones.
+            group = groups[int(step * 0.618 % 1 * len(groups))]
+            index = torch.randint(len(group.labels), (cfg.batch,), generator=rng, device=device)
+            batch = vary(Graphs(*(x[index] for x in group)), network, rng)
+
+            done = share_done(cfg, step, seconds)
+            total = loss(network, batch, done < cfg.pretrain, rng)
+            network.zero_grad()
+            total.backward()
+            for p in weights if processes > 1 else []:  # every process takes the mean of all their gradients
+                if p.grad is not None:  # in pre-training, only the predictor has any
+                    dist.all_reduce(p.grad.div_(processes))
+            nn.utils.clip_grad_norm_(weights, 1.0)  # a narrow Gaussian that misses has a huge gradient
+            for part, lr in zip(adamw.param_groups, learning_rates(cfg, done), strict=True):
+                part["lr"] = lr
+            adamw.step()
+            with torch.no_grad():  # the average looks back over about the last twentieth of the run so far
+                torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (step + 1)))
+            losses.append(total.detach())  # it stays on the device until the next report
+
+            step, seconds, stop = step + 1, time.monotonic() - began, bool(interrupted)
+            if processes > 1:  # agree on the clock, and on stopping
+                agreed = torch.tensor([seconds, stop], dtype=torch.float64)
+                dist.all_reduce(agreed, dist.ReduceOp.MAX)
+                seconds, stop = agreed[0].item(), bool(agreed[1])
+            if rank == 0 and (stop or seconds >= report_at or share_done(cfg, step, seconds) >= 1):
+                model.losses += torch.stack(losses).tolist()
+                history.append(
+                    [step, float(np.mean(model.losses[-len(losses) :])), held_out_loss(model, dataset, done)]
+                )
+                losses = []
+                state = {name: part.state_dict() for name, part in parts.items()}
+                state |= dict(step=step, seconds=seconds, history=history, processes=processes)
+                save(model, dataset, state, out)  # first, so that nothing that goes wrong later can lose the work
+                report(model, dataset, state, out)
+                spent = time.monotonic() - began - seconds
+                report_at = seconds + max(min(20, 3 + seconds), 10 * spent)  # often at first, and never a burden
+
+    if processes > 1:
+        dist.barrier()  # leave together: a process that exits with messages in flight can abort the rest
+        dist.destroy_process_group()
+    if out and share_done(cfg, step, seconds) < 1:
+        raise KeyboardInterrupt(f"Saved at step {step:,}. To continue, add: --resume --out {out}")
 
 
-# ---- 8. Results ------------------------------------------------------------------------------------------------------
+def share_done(cfg: Config, step: int, seconds: float) -> float:
+    return seconds / (60 * cfg.minutes) if cfg.minutes else step / cfg.steps
+
+
+@torch.no_grad()
+def held_out_loss(model: LTNet, dataset: data.Dataset, done: float) -> float:
+    if not dataset.val:
+        return math.nan
+    rng = torch.Generator(model.device).manual_seed(0)  # the same graphs every time, so that the curve is smooth
+    g = vary(to_graphs(dataset.val[:512], model, with_boxes=True), model, rng)
+    return loss(model, g, done < model.cfg.pretrain, rng).item()
+
+
+# ---- 8. Starting and saving a run ------------------------------------------------------------------------------------
+
+
+def train(
+    source: data.Source = "scenes",
+    out: str | Path | None = None,
+    init: str | Path | None = None,
+    device: str | None = None,
+    preset: str = "fast",
+    **settings: Any,
+) -> LTNet:
+    """Train on a list of layouts, a name or a path, with any fields of Config. Only with `out` is anything written."""
+    folder = Path(out) if out else None
+    data.check_out(folder, source)
+    model, dataset = begin(source, {"fast": {}, "paper": PAPER}[preset] | settings, init, device)
+    fit(model, dataset, folder, {})
+    return model
+
+
+def begin(
+    source: data.Source, settings: dict[str, Any], init: str | Path | None, device: str | None
+) -> tuple[LTNet, data.Dataset]:
+    """A model that is ready to be trained, new or with the weights of `init`, and its data."""
+    where, teacher = data.pick_device(device), load(init, "cpu") if init else None
+    cfg = Config()
+    if teacher:  # its settings, but for those that belong to its data or its run
+        fresh = ["slots", "fewest", "min_area", "sentences", "batch", "steps", "minutes", "seed"]
+        cfg = replace(teacher.cfg, **{name: getattr(cfg, name) for name in fresh})
+    if isinstance(source, str) and source.lower() in ("coco", "coco-stuff"):  # filtered as in the paper's code
+        cfg = replace(cfg, slots=8, fewest=3, min_area=0.02)
+    cfg = replace(cfg, **settings)
+    dataset = data.load(source, cfg.slots, cfg.fewest, cfg.min_area, cfg.sentences)
+    schema, size = dataset.schema, len(dataset.train)
+    if schema.lines or schema.slots > 64:
+        raise data.Error(f"{schema.name}: LT-Net lays out boxes, not segments, and at most 64 a scene (see --slots)")
+
+    # Scenes of plain boxes get one geometric sentence an object. Make room for no more than training will show.
+    stated = [len(a.relations) for a in dataset.train + dataset.val + dataset.test]
+    needed = max(stated)
+    data.say(f"{dataset.report}\n  {np.count_nonzero(stated):,} layouts state relations")
+    if stated.count(0) > len(stated) / 10:
+        data.say("  the others teach the six geometric relations, drawn from their boxes")
+        own = set(map(data.fold, schema.predicates))
+        schema = replace(schema, predicates=schema.predicates + [p for p in data.RELATIONS if p not in own])
+        needed = max(needed, schema.slots)
+    cfg = replace(cfg, sentences=max(needed, settings.get("sentences", 1)))
+    if not cfg.batch:
+        batch = 128 if size > 10_000 else 32
+        cfg = replace(cfg, batch=4 * batch if where.type == "cuda" else batch)
+    if not cfg.steps and not cfg.minutes:  # a small set is learned sooner, and after that only memorised
+        cfg = replace(cfg, steps=int(np.clip(32 * size**0.5, 600, 5000)))
+
+    with torch.random.fork_rng(devices=[]):  # leave the caller's random numbers alone
+        torch.manual_seed(cfg.seed)
+        model = LTNet(cfg, schema).eval().requires_grad_(False)
+    if teacher:
+        inherit(model, teacher)
+    return model.to(where), dataset
+
+
+def inherit(model: LTNet, teacher: LTNet) -> None:
+    """Copy the teacher's weights. Words are matched by name, and the tables of IDs may have grown or shrunk."""
+
+    def vocabulary(m: LTNet) -> dict[tuple[bool, str], int]:  # "watch" may be both a thing and a relation
+        return {(i < m.first_predicate, data.fold(word)): i for i, word in enumerate(m.words)}
+
+    new, old = vocabulary(model), vocabulary(teacher)
+    both = list(new.keys() & old.keys())
+    theirs = teacher.state_dict()
+    for name, own in model.state_dict().items():
+        rows = 1 if name.startswith(("embeddings", "guess")) else 0
+        if name not in theirs or own.shape[rows:] != theirs[name].shape[rows:]:
+            raise data.Error(f"--init: the weights '{name}' do not fit; leave out the flags that change the network")
+        if name.startswith(("embeddings.0", "guess.0")):
+            own[[new[word] for word in both]] = theirs[name][[old[word] for word in both]]
+        else:
+            own[: len(theirs[name])] = theirs[name][: len(own)]
+
+
+def save(model: LTNet, dataset: data.Dataset, state: dict[str, Any], out: Path | None) -> None:
+    """A checkpoint holds all that rebuilds the model and, under "training", all that resumes its run."""
+    if not all(p.isfinite().all() for p in state["network"].values()):
+        raise data.Error(f"the weights became NaN by step {state['step']:,}, and were not saved: try a lower --lr")
+    if out:
+        data.write_checkpoint(out, NAME, model, dataset, state | {"losses": torch.tensor(model.losses)})
+
+
+def report(model: LTNet, dataset: data.Dataset, state: dict[str, Any], out: Path | None) -> None:
+    data.say(data.progress(state, share_done(model.cfg, state["step"], state["seconds"]), model.cfg.batch))
+    if out:
+        with data.optional():
+            data.draw_losses(model.losses, state["history"], out / "loss.png")
+        with data.optional():
+            title = f"Step {state['step']:,}, from {model.schema.name}"
+            samples = generate(model, with_relations(model, dataset.train[:6]))
+            data.draw({title: samples}, out / "samples.png", model.schema.labels)
+
+
+def load(path: str | Path | None = None, device: str | None = None) -> LTNet:
+    """The model in a checkpoint; by default, the pretrained weights that have this file's name."""
+    saved = data.read_checkpoint(path or Path(__file__).with_name("pretrained") / f"{NAME}.pt")
+    with data.rebuilding(saved, NAME):
+        model = LTNet(Config(**saved["config"]), data.Schema(**saved["schema"]))
+        model.load_state_dict(saved["weights"])
+    model.losses = list(map(float, saved.get("training", {}).get("losses", [])))
+    return model.to(data.pick_device(device)).eval().requires_grad_(False)
+
+
+# ---- 9. Sentences and requests ---------------------------------------------------------------------------------------
+
+# Everyday words, for a model that does not know them itself.
+EVERYDAY = {
+    "person": "man, woman, boy, girl, child, kid",
+    "above": "over, on, on top of",
+    "below": "under, beneath, underneath",
+    "inside": "in, within, inside of",
+    "left of": "next to, beside, near, on the left of",
+    "right of": "on the right of",
+    "surrounding": "around",
+}
+PLURALS = {"people": "person", "men": "man", "women": "woman", "children": "child"}
+COUNTS = {"one": "1", "another": "2", "two": "12", "three": "123", "four": "1234", "five": "12345"}  # which of a kind
+FILLERS = {"a", "an", "the", "is", "are", "there", "and", "to"}
+
+
+def phrases(text: str, known: set[str]) -> Iterator[tuple[str, Sequence[str]]]:
+    """The longest known phrases in a text, each with the numbers of the objects that it names: "two dogs" are 1 and 2."""
+    pattern = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
+    numbers = ""
+    for phrase, plural, number, other in re.findall(
+        rf"({pattern})(e?s)?(?: ?#(\w+))?(?![^ ;,.])|([;,.]|[^ ;,.]+)", text
+    ):
+        if phrase:
+            several = plural or phrase in PLURALS
+            yield PLURALS.get(phrase, phrase), [number] if number else numbers or ("12" if several else "1")
+        elif other not in FILLERS and other not in COUNTS:
+            yield other, ""
+        numbers = COUNTS.get(other, "")
+
+
+def parse_graph(text: str, model: LTNet) -> data.Layout:
+    """Read "two dogs are under an umbrella; cat left of dog#2". The vocabulary says where each name ends."""
+    things = {data.fold(word): word for word in model.words[MASK : model.first_predicate]}
+    predicates = {data.fold(word): word for word in ["[MASK]", *model.words[model.first_predicate :]]}
+    for meaning, words in EVERYDAY.items():
+        table = things if meaning == "person" else predicates
+        if meaning in table:
+            table |= {word: table.get(word, table[meaning]) for word in words.split(", ")}
+    found = list(phrases(data.fold(text.replace("\n", ";")) + ";", {*things, *predicates, *PLURALS}))
+
+    objects: dict[tuple[str, str], int] = {}  # by the word that was typed, so that a man and a woman are two
+    relations, subjects, predicate, expecting = [], list[int](), "", False
+    for k, (word, numbers) in enumerate(found):
+        following = found[k + 1][0] if k + 1 < len(found) else ";"
+        a_relation_follows = following in predicates and following not in things
+        if word in predicates and subjects and not expecting and following in things:
+            predicate, expecting = predicates[word], True
+        elif word in things:
+            names = [(word, str(k) if word == "[mask]" else number) for number in numbers]  # each [MASK] is another
+            group = [objects.setdefault(name, len(objects)) for name in names]
+            if predicate and not expecting and a_relation_follows:  # "a above b and c below d"
+                subjects, predicate = [], ""
+            if predicate:
+                relations += [(s, predicate, o) for s in subjects for o in group]
+            else:
+                subjects += group
+            expecting = False
+        elif word in ";,.":
+            subjects, predicate = [], ""
+        else:
+            word = following if word in predicates and not found[k + 1][1] and following not in ";,." else word
+            known = f"Objects: {', '.join(model.schema.labels)}. Relations: {', '.join(model.words[model.first_predicate :])}"
+            raise data.Error(f"cannot read {word!r}: write objects, with a relation between them. {known}")
+    if not objects or any(s == o for s, _, o in relations):
+        raise data.Error('write a graph like "cat left of dog", and number two of a kind: "dog#1 above dog#2"')
+    return data.Layout([things[word] for word, _ in objects], relations=relations)
+
+
+def describe(a: data.Layout) -> str:
+    """A scene graph in the plainest form that parse_graph reads."""
+    names = data.numbered(a.labels)
+    related = {end for s, _, o in a.relations for end in (s, o)}
+    sentences = [f"{names[s]} {p} {names[o]}" for s, p, o in a.relations]
+    return "; ".join(sentences + [name for i, name in enumerate(names) if i not in related])
+
+
+@torch.no_grad()
+def fill_in(model: LTNet, a: data.Layout) -> data.Layout:
+    """Replace each [MASK] in turn by its likeliest word (Figure 5b), and print the top five."""
+    a = replace(a, labels=list(a.labels))
+
+    def likeliest(place: int, start: int, stop: int) -> str:
+        f = model.read(to_words(to_graphs([a], model)))[0, place]
+        chance, index = model.guess[0](f)[start:stop].softmax(-1).sort(descending=True)
+        top = [model.words[start + i] for i in index[:5].tolist()]
+        data.say("[MASK]: " + ", ".join(f"{word} {p:.0%}" for word, p in zip(top, chance, strict=False)))
+        return top[0]
+
+    for k, label in enumerate(a.labels):
+        if data.fold(label) == "[mask]":
+            mentions = to_words(to_graphs([a], model))[0, :, OBJECT] == k + 1
+            a.labels[k] = likeliest(int(mentions.nonzero().max()), 2, model.first_predicate)
+    a.relations = relations = list(a.relations)
+    for k, (s, predicate, o) in enumerate(relations):
+        if data.fold(predicate) == "[mask]":
+            relations[k] = s, likeliest(len(a) + 3 * k + 1, model.first_predicate, len(model.words)), o
+    return a
+
+
+Requests = str | data.Layout | Sequence[str | data.Layout]
+
+
+def check_graphs(model: LTNet, graphs: Requests) -> list[data.Layout]:
+    """Requests as whole scene graphs, each with an id and a page; or name the first that cannot be met, and why."""
+    listed = [graphs] if isinstance(graphs, str | data.Layout) else graphs
+    ready: dict[str | data.Layout, data.Layout] = {}  # a graph that is asked for many times is read once
+    for number, graph in enumerate(listed, 1):
+        if graph not in ready:
+            a = parse_graph(graph, model) if isinstance(graph, str) else graph
+            with data.at(f"{a.origin}graph {a.id or number}"):
+                if len(a) > model.schema.slots or len(a.relations) > model.cfg.sentences:
+                    limits = f"{model.schema.slots} objects and {model.cfg.sentences} relations"
+                    raise data.Error(f"{len(a)} objects and {len(a.relations)} relations; this model takes {limits}")
+                a = replace(a, labels=[label or "[MASK]" for label in a.labels], boxes=None, lines=None)
+                to_graphs([a], model)  # it refuses unknown words
+            ready[graph] = data.on_page(fill_in(model, a), model.schema)
+    return [replace(ready[graph], id=ready[graph].id or str(number)) for number, graph in enumerate(listed, 1)]
+
+
+def generate(model: LTNet, graphs: Requests, seed: int = 0, coarse: bool = False, **how: Any) -> list[data.Layout]:
+    """One layout for each graph: typed text, or a Layout's labels and relations. Any [MASK] is filled in first.
+
+    `coarse` returns the boxes as they were before the refiner. `how` overrides the SAMPLING settings.
+    """
+    return list(stream(model, check_graphs(model, graphs), seed, coarse, **how))
+
+
+@torch.no_grad()
+def stream(
+    model: LTNet, asked: list[data.Layout], seed: int, coarse: bool = False, **how: Any
+) -> Iterator[data.Layout]:
+    """The results for checked graphs, in order, as they are finished."""
+    cfg = replace(model.cfg, **how)
+    rng = torch.Generator(model.device).manual_seed(seed)
+    for part in data.in_parts(asked, 5000):
+        results = list(part)
+        for index in batches(part, 256):
+            g = to_graphs([part[i] for i in index], model)
+            before, after = lay_out(model, g, model.read(to_words(g)), cfg, rng)
+            boxes = corner((before if coarse else after).cpu().double()).numpy()
+            for i, xywh in zip(index, boxes, strict=True):
+                results[i] = data.place(part[i], xywh[: len(part[i])], model.schema)
+        yield from results
+
+
+# ---- 10. Results -----------------------------------------------------------------------------------------------------
+
+SCORES = metrics.SCORES | {  # more rows for the tables: the name, which way is better, and digits
+    "self_iou": ("IoU of two samples, 0 to 1", "lower", 3),
+    "word_named": ("Masked object, named elsewhere, %", "higher", 1),
+    "word_unnamed": ("Masked object, not named elsewhere, %", "higher", 1),
+    "word_relation": ("Masked relation, %", "higher", 1),
+    "object_id": ("Masked object ID, %", "higher", 1),
+    "part_of_pair": ("Masked part of pair, %", "higher", 1),
+}
 
 
 def with_relations(model: LTNet, layouts: list[data.Layout]) -> list[data.Layout]:
     """Layouts as scene graphs: as they are, or for plain boxes, with one fixed draw of the geometric relations."""
-    if model.schema.predicates or not layouts:
-        return layouts
-    g, names = to_graphs(layouts, model, True), model.words
-    triples = geometric(g, model, torch.Generator(g.labels.device).manual_seed(0)).triples.tolist()
-    told = ([(s, names[p], o) for s, p, o in rows if p != PAD] for rows in triples)
+    rng = torch.Generator(model.device).manual_seed(0)
+    triples = geometric(to_graphs(layouts, model, with_boxes=True), model, rng).triples.tolist()
+    told = ([(s, model.words[p], o) for s, p, o in rows if p != PAD] for rows in triples)
     return [replace(a, relations=relations) for a, relations in zip(layouts, told, strict=True)]
 
 
+def class_means(graphs: Sequence[data.Layout], train: Sequence[data.Layout]) -> list[data.Layout]:
+    """The yardstick for mIoU: ignore the relations, and give each object the mean box of its class."""
+    names: dict[str, int] = {}
+    xywh, kind = data.flatten(train)[0], metrics.classes(train, names)
+    means = {name: xywh[kind == k].mean(0) for name, k in names.items()}
+    boxes = ([means.get(data.fold(c), xywh[0]) for c in a.labels] for a in graphs)
+    return [replace(a, boxes=a.page * b) for a, b in zip(graphs, boxes, strict=True)]
+
+
 @torch.no_grad()
-def quiz(model: LTNet, graphs: list[data.Layout]) -> tuple[Tensor, Tensor, Tensor]:
-    """Table 4: hide one word of each graph. Returns the (B, L, 4) words, which are hidden, and three guesses each."""
-    words, N = to_words(to_graphs(graphs, model)), max(map(len, graphs))
-    dice = torch.rand(words.shape[:2], generator=torch.Generator().manual_seed(0)).to(words.device)
-    dice = dice * (words[..., PART] > 0)
-    chosen, guesses = (dice == dice.amax(1, keepdim=True)) & (dice > 0), []
-    for w, c in zip(words.split(128), chosen.split(128), strict=True):  # a few at a time, to bound the memory
-        with_ids, without = (model.read(mask_words(w, N, c, c & hide))[c] for hide in (False, True))
+def quiz(model: LTNet, graphs: list[data.Layout], train: list[data.Layout]) -> metrics.Table:
+    """Table 4: hide one word of each graph. How often is it guessed, beside always answering the commonest word?"""
+    g = to_graphs([a for a in graphs if a.relations], model)
+    words, N = to_words(g), g.labels.shape[1]
+    dice = torch.rand(words.shape[:2], generator=torch.Generator().manual_seed(0)).to(model.device)
+    hidden = F.one_hot(dice.where(words[..., PART] > 0, -1).argmax(1), words.shape[1]).bool()  # (B, L)
+    guesses = []
+    for w, h in zip(words.split(128), hidden.split(128), strict=True):  # a few at a time, to bound the memory
+        with_ids, without = (model.read(mask_words(w, N, h, h & hide))[h] for hide in (False, True))
         heads = zip(model.guess, (with_ids, without, without), strict=True)
-        guesses.append(torch.stack([head(f).argmax(-1) for head, f in heads], -1))
-    return words, chosen, torch.cat(guesses)
+        guesses.append(torch.stack([head(f).argmax(-1) for head, f in heads]))
+    word, obj, _, part = words[hidden].T
+    guessed_word, guessed_object, guessed_part = torch.cat(guesses, 1)
+    # An object that another sentence names is far easier, so it counts apart.
+    named = (words[:, N:, OBJECT] == obj[:, None]).sum(1) > 1
+    kinds = {"word_named": (obj > 0) & named, "word_unnamed": (obj > 0) & ~named, "word_relation": obj == 0}
+    seen, _, _, role = to_words(to_graphs(train, model)).unbind(-1)
+    commonest = torch.where(obj > 0, seen[role % 2 == 1].mode().values, seen[role == 2].mode().values)
+
+    def percent(right: Tensor) -> float | str:
+        return 100 * right.float().mean().item() if len(right) else "no such word was masked"
+
+    table = {}
+    for column, answer in ("predictor", guessed_word), ("commonest word", commonest):
+        table[column] = {key: percent((answer == word)[which]) for key, which in kinds.items()}
+    table["predictor"] |= {"object_id": percent(guessed_object == obj), "part_of_pair": percent(guessed_part == part)}
+    return table
+
+
+def by_graph(layouts: Sequence[data.Layout]) -> dict[str, Sequence[data.Layout]]:
+    """A row of a picture for each graph, headed by its sentences."""
+    rows: dict[str, Any] = {}
+    for a in layouts:
+        rows.setdefault(describe(a), []).append(a)
+    return rows
 
 
 def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
+    """End a run: lay out held-out graphs in several ways, then draw and score them."""
+    seed, labels = model.cfg.seed, model.schema.labels
     train = with_relations(model, metrics.draw_from(dataset.train, 5000))
-    real = with_relations(model, metrics.draw_from(dataset.test, 5000)) or train
-    tables = metrics.evaluate_graphs(partial(generate, model), real, dataset, out, model.cfg.seed)
-    if all(any(a.relations for a in part) for part in (real, train)):
-        tables["Masked words"] = metrics.masked_words(*quiz(model, real), to_words(to_graphs(train, model)))
-    metrics.publish(tables, out)
+    real = with_relations(model, metrics.draw_from(dataset.test, 5000)) if dataset.test else train
+    asked = [replace(a, boxes=None) for a in real]
+    ways: dict[str, dict[str, Any]] = {"generated": {}, "unchecked": {"tries": 1}}
+    ways |= {"coarse": {"tries": 1, "coarse": True}, "most likely": {"temperature": 0}}
+    made, columns = {}, {}
+    for name, how in ways.items():
+        data.say(f"Laying out {len(real):,} graphs: {name}")
+        made[name], again = (list(stream(model, asked, seed + k, **how)) for k in (0, 1))
+        columns[name] = metrics.graph_scores(made[name], real) | {"self_iou": metrics.mean_iou(made[name], again)}
+        if name == "generated":  # at once, so that a Ctrl-C keeps them. Each row ends with the real layout
+            rows = [b for a in real[:5] for b in [*generate(model, [a] * 3, seed), a]]
+            captions = ["generated", "generated", "generated", "real"] * 5
+            data.write_samples(out, made[name], by_graph(rows), labels=labels, captions=captions, named=True)
+    columns["class means"] = metrics.graph_scores(class_means(real, dataset.train), real)
+    columns["real"] = metrics.graph_scores(real, real)
+    words = quiz(model, real, train) if all(any(a.relations for a in part) for part in (real, train)) else {}
+    data.write_bytes(out / "metrics.json", metrics.as_json(columns | words).encode())
+    with data.optional():
+        shown = {"Coarse": made["coarse"], "Refined": made["unchecked"], "Most likely": made["most likely"]}
+        data.draw({name: layouts[:5] for name, layouts in shown.items()}, out / "refined.png", labels, named=True)
+    title = "Held-out graphs" if dataset.test else "Training graphs: too few to hold any out"
+    data.say(metrics.table(title, columns, SCORES))
+    if words:
+        data.say(metrics.table("Masked words", words, SCORES))
+    data.say(f"\nThe pictures and metrics.json are in {out}. docs/metrics.md explains each row and column.")
 
 
-# ---- 9. The command line ---------------------------------------------------------------------------------------------
+# ---- 11. The command line --------------------------------------------------------------------------------------------
 
 
-def begin(args: Any) -> tuple[data.Run, data.Dataset]:
-    """The run that a command line asks for, and its data."""
-    coco = (args.dataset or "").lower() in ("coco", "coco-stuff")  # filtered as in the paper's code
-    run = data.Run("ltnet", Config, PAPER, args, "scenes", {"slots": 8, "fewest": 3, "min_area": 0.02} if coco else {})
-    cfg, dataset = run.cfg, data.load(run.source, run.cfg.slots, run.cfg.fewest, run.cfg.min_area, run.cfg.sentences)
-    if dataset.schema.lines or dataset.schema.slots > 64:
-        raise data.Error(f"{run.source}: LT-Net lays out boxes, not segments, and at most 64 a scene (see --slots)")
-    stated = [len(a.relations) for a in dataset.train + dataset.val + dataset.test if a.relations]
-    own = f"the data's own relations, which {len(stated):,} layouts state"
-    dataset.report += f"\n  learning {own if stated else 'the six geometric relations, drawn from the boxes'}"
-    # Plain boxes get one sentence an object. Unless --sentences says more, make room for no more than training shows.
-    needed = max(stated, default=dataset.schema.slots)
-    cfg.sentences = max(needed, cfg.sentences) if args.sentences or args.resume else needed
-    return run, dataset
+def train_command(words: Sequence[str]) -> None:
+    args = data.flags(__doc__, Config).parse_args(words)
+    settings = (PAPER if args.preset == "paper" else {}) | data.settings(args, Config)
+    name = data.run_name(NAME, args.dataset or "scenes")
+    if args.resume:
+        out = args.out or data.latest_folder(name)
+        model = load(out, args.device)
+        limits = model.cfg.fewest, model.cfg.min_area, model.cfg.sentences
+        dataset, state = data.resume(out, NAME, args, asdict(model.cfg), settings, *limits)
+    else:
+        data.check_out(args.out, args.dataset)
+        model, dataset = begin(args.dataset or "scenes", settings, args.init, args.device)
+        out, state = data.out_folder(args.out, name), {}
+    data.say(f"The run is in {out}")
+    fit(model, dataset, out, state, args.compile)
+    if os.environ.get("RANK", "0") == "0":
+        evaluate(model, dataset, out)
 
 
-def main() -> None:
-    args = data.arguments(__doc__, Config, sampling=["temperature", "refine", "tries"], graphs=True)
-    if args.command == "sample":
-        model = load(args.checkpoint, args.device)
-        samples = data.graph_command(args, model.schema, partial(fill_in, model), partial(generate, model))
-        return metrics.print_broken(samples)
-    run, dataset = begin(args)
-    model = train(run, dataset)
-    if run.rank == 0:
-        evaluate(model, dataset, run.out)
+def sample_command(words: Sequence[str]) -> None:
+    parser = data.flags(__doc__, Config, SAMPLING)
+    parser.add_argument("--graph", help='a scene in plain words, like "a person is left of two dogs"')
+    args = parser.parse_args(words)
+    if (args.graph is None) == (args.given is None):
+        raise data.Error('give either --graph "person left of dog" or --given FILE')
+    data.check_out(args.out, args.given)
+    model = load(args.checkpoint, args.device)
+    how = data.settings(args, Config)
+    replace(model.cfg, **how)  # refuse senseless flags before making a folder
+    data.say(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {model.schema.name}")
+    if args.given:
+        graphs = data.read(args.given, request=True)
+        asked = check_graphs(model, [a for a in graphs for _ in range(args.n or 1)])
+        if not any(a.relations for a in graphs):
+            unused = ", ".join(sorted({key for a in graphs for key in a.extra})) or "none"
+            data.say(f"These records state no 'relations', so objects are placed freely. Their unused keys: {unused}")
+    else:
+        asked = check_graphs(model, [args.graph] * (args.n or 4))
+        data.say(f"Read as: {describe(asked[0])}")
+    out = data.out_folder(args.out, f"{NAME}-sample")
+    samples: list[data.Layout] = []
+    try:
+        samples += stream(model, asked, **how)
+    finally:  # on Ctrl-C, keep what is finished
+        shown = by_graph(samples[:12]) if args.pictures else {}
+        data.write_samples(out, samples, shown, labels=model.schema.labels, columns=4, named=True)
+    metrics.print_shortfall(samples)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    words = sys.argv[1:] if words is None else words
+    if words and words[0] == "sample":
+        sample_command(words[1:])
+    else:
+        train_command(words)
 
 
 def cli() -> None:

@@ -3,14 +3,17 @@
     python tools/benchmark.py                    everything, in about 20 minutes on two cores
     python tools/benchmark.py models scores      or some of these parts:
 
-models   each model and preset: layouts a second, time to the first picture, memory, share of the matrix-multiply rate
+models   each model and preset: layouts a second, time to the first picture and memory
 scores   each reader and metric, on all the data and on ten times as much, on one thread
+requests the six tasks, raw and with tries, for a Dolfin checkpoint (and with --graphs, an LT-Net one)
+quality  a checkpoint's scores from -n samples, beside real layouts
 fid      layout FID as real layouts are damaged more and more
 steps    quality against the number of sampling steps (steps.png)
 time     quality against training time, for both presets (time.png)
 """
 
 import argparse
+import contextlib
 import importlib
 import json
 import multiprocessing
@@ -19,7 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,12 +31,13 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.ticker import LogLocator
-from torch.utils.flop_counter import FlopCounterMode
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 import data  # noqa: E402
 import dolfin  # noqa: E402
+import dolfin_ar  # noqa: E402
+import ltnet  # noqa: E402
 import metrics  # noqa: E402
 
 
@@ -73,53 +77,73 @@ def alone(job: Callable[..., None], *args: Any) -> None:
         pool.apply(job, args)
 
 
-def timed_steps(run: data.Run, found: dict[str, float], *_: Any, **__: Any) -> Iterator[float]:
-    """In place of Run.steps: count the arithmetic of a step and time it, with no reports in between."""
-
-    def eight() -> Iterator[float]:  # LT-Net's steps differ in size, so we repeat the same eight
-        for run.step in range(8):
-            yield 0.6
-        run.losses[-1].item()  # waits for a GPU to finish
-
-    with FlopCounterMode(display=False) as counter:
-        yield from eight()
-    start, steps = time.perf_counter(), 0
-    while time.perf_counter() - start < 4:
-        yield from eight()
-        steps += 8
-    found |= {"flops": counter.get_total_flops() / 8, "seconds": (time.perf_counter() - start) / steps}
-
-
-def measure_model(name: str, flags: list[str]) -> None:
+def measure_model(name: str, source: str, preset: str, settings: dict[str, Any]) -> None:
     with tempfile.TemporaryDirectory() as out:
-        start, flags = time.perf_counter(), [*flags, "--out", out]
-        with subprocess.Popen([sys.executable, ROOT / f"{name}.py", *flags], stdout=subprocess.DEVNULL) as command:
+        flags = [word for key, value in settings.items() for word in (data.flag(key), str(value))]
+        line = [sys.executable, str(ROOT / f"{name}.py"), "--dataset", source, "--preset", preset, "--out", out, *flags]
+        start = time.perf_counter()
+        with subprocess.Popen(line, stdout=subprocess.DEVNULL) as command:
             while not Path(out, "samples.png").exists() and command.poll() is None:
                 time.sleep(0.02)
             picture = time.perf_counter() - start
             command.kill()
-    module, sys.argv = importlib.import_module(name), [name, *flags]
-    run, dataset = module.begin(data.arguments(None, module.Config, []))
-    step: dict[str, float] = {}
-    run.steps, run.say = partial(timed_steps, run, step), lambda text: None
-    model = module.train(run, dataset)
-    many = 4096 if run.device.type == "cuda" else 1000 if run.cfg.width < 512 else 32
+    module = importlib.import_module(name)
+    settings = {"minutes": 0.15} | settings
+    with contextlib.redirect_stdout(None):
+        model, dataset = module.begin(source, (module.PAPER if preset == "paper" else {}) | settings, None, None)
+        module.fit(model, replace(dataset, val=[]), None, {})
+    training = len(model.losses) * model.cfg.batch / (60 * model.cfg.minutes)
+    many = 4096 if model.device.type == "cuda" else 2000 if model.cfg.width < 512 else 16
     requests = [module.with_relations(model, dataset.train[:n]) if name == "ltnet" else n for n in (1, many)]
     one, batch = (seconds(partial(module.generate, model, request)) for request in requests)
-    side = 8192 if run.device.type == "cuda" else 2048
-    x = torch.randn(side, side, device=run.device, dtype=torch.bfloat16 if data.fast_bfloat16(run.device) else None)
-    share = step["flops"] / step["seconds"] / (2 * side**3 / seconds(lambda: x @ x, 0.5))
-    rates = (f"{rate:,.{int(rate < 100)}f}" for rate in (run.cfg.batch / step["seconds"], 1 / one, many / batch))
+    rates = (f"{rate:,.{int(rate < 100)}f}" for rate in (training, 1 / one, many / batch))
     size = sum(p.numel() for p in model.parameters()) / 1e6
-    row(name, flags[1], f"{size:.1f} M", *rates, f"{picture:.1f} s", peak_memory(), f"{share:.0%}")
+    row(name, preset, f"{size:.1f} M", *rates, f"{picture:.1f} s", peak_memory())
 
 
 def models(args: argparse.Namespace) -> None:
     rates = "Training, layouts/s", "Sampling one, layouts/s", "Sampling many, layouts/s"
-    header("Model", "Preset", "Weights", *rates, "First picture", "Peak memory", "Share of matmul rate")
-    for name, dataset in ("dolfin", args.dataset), ("dolfin_ar", args.dataset), ("ltnet", args.scenes):
+    header("Model", "Preset", "Weights", *rates, "First picture", "Peak memory")
+    for name, source in ("dolfin", args.dataset), ("dolfin_ar", args.dataset), ("ltnet", args.scenes):
         for preset in "fast", "paper":
-            alone(measure_model, name, ["--preset", preset, "--dataset", dataset])
+            alone(measure_model, name, source, preset, {})
+
+
+def dolfin_of(path: Path | None) -> tuple[Any, Any]:
+    """The module that samples a checkpoint of either Dolfin, and its model."""
+    module = dolfin_ar if path and data.read_checkpoint(path)["model"] == "dolfin_ar" else dolfin
+    return module, module.load(path)
+
+
+def quality(args: argparse.Namespace) -> None:
+    (module, model), dataset = dolfin_of(args.checkpoint), data.load(args.dataset)
+    columns = metrics.compare(module.generate(model, args.n, seed=1), getattr(dataset, args.split), dataset.train)
+    print(metrics.table(f"Against the {args.split} split", columns))
+
+
+def requests(args: argparse.Namespace) -> None:
+    """A result is usable if it collides no more than real layouts do: on pages, if no two boxes meet."""
+    (module, model), dataset = dolfin_of(args.checkpoint), data.load(args.dataset)
+    real, rng = metrics.draw_from(getattr(dataset, args.split), args.n), np.random.default_rng(0)
+    asked = metrics.tasks(real)
+    tasks: dict[str, dict[str, Any]] = {"Free": {"requests": len(real)}}
+    tasks |= {f"Given {what}": {"requests": asked[what]} for what in ("labels", "sizes")}
+    tasks["Completion"] = {"requests": asked["completion"], "complete": True}
+    for deviation in 0.01, 0.1:
+        rough = [metrics.jitter(a, deviation, rng) for a in real]
+        tasks[f"Tidying, off by {deviation}"] = {"requests": rough, "roughness": deviation}
+    if args.graphs:
+        placer = ltnet.load(args.graphs)
+        tasks["Relations"] = {"requests": ltnet.generate(placer, ltnet.with_relations(placer, real)), "roughness": 0.1}
+    header("Task", "Tries", "Usable, %", "Alignment", "Overlap", "MaxIoU", "IoU with the true page", "Relations, %")
+    for name, how in tasks.items():
+        for tries in [1] if name == "Free" else [1, model.cfg.tries]:
+            made = module.generate(model, tries=tries, **how)
+            excess = metrics.shortfall([replace(a, relations=(), given=()) for a in made], model.schema.collisions)
+            found = metrics.score(made, real) | metrics.graph_scores(made, real)
+            keys = {"alignment": 3, "overlap": 2, "max_iou": 3, "miou": 3, "relation_accuracy": 1}
+            cells = (f"{found[k]:.{digits}f}" if isinstance(found[k], float) else "" for k, digits in keys.items())
+            row(name, tries, f"{100 * np.mean(excess == 0):.1f}", *cells)
 
 
 def measure_scores(source: str, copies: int) -> None:
@@ -211,7 +235,7 @@ def steps(args: argparse.Namespace) -> None:
     model, dataset = dolfin.load(args.checkpoint), data.load(args.dataset)
     samplers: dict[str, Any] = {"DDIM, looking ahead": {}, "DDPM": {"sampler": "ddpm"}}
     curves: Any = {
-        name: {K: dolfin.generate(model, args.n, sample_steps=K, **how) for K in (10, 20, 30, 50, 100)}
+        name: {K: dolfin.generate(model, args.n, sample_steps=K, **how) for K in (8, 12, 16, 30, 60)}
         for name, how in samplers.items()
     }
     plot(args.out / "steps.png", "Sampling steps", curves, dataset)
@@ -221,29 +245,32 @@ def training_time(args: argparse.Namespace) -> None:
     dataset, curves = data.load(args.dataset), dict[str, Any](fast={}, paper={})
     for preset, points in curves.items():
         for minutes in args.minutes:
-            with tempfile.TemporaryDirectory() as out:
-                sys.argv[1:] = ["--dataset", args.dataset, "--preset", preset, "--minutes", str(minutes), "--out", out]
-                run, _ = dolfin.begin(data.arguments(None, dolfin.Config, []))
-                run.say = lambda text: None  # type: ignore[method-assign]
-                model = dolfin.train(run, dataset)
-            slow = preset == "paper" and run.device.type != "cuda"  # 2,000 of its samples would take minutes
+            with contextlib.redirect_stdout(None):
+                model = dolfin.train(args.dataset, preset=preset, minutes=minutes)
+            slow = preset == "paper" and model.device.type != "cuda"  # 2,000 of its samples would take minutes
             points[minutes] = dolfin.generate(model, min(args.n, 100) if slow else args.n)
     plot(args.out / "time.png", "Minutes of training", curves, dataset)
 
 
 def main() -> None:
-    parts = {"models": models, "scores": scores, "fid": fid, "steps": steps, "time": training_time}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parts = {"models": models, "scores": scores, "requests": requests, "quality": quality}
+    parts |= {"fid": fid, "steps": steps, "time": training_time}
+    parser = data.parser(__doc__)
     parser.add_argument("parts", nargs="*", help="default: all")
     parser.add_argument("--dataset", default="publaynet", help="for Dolfin and the scores")
     parser.add_argument("--scenes", default="scenes", help="for LT-Net")
-    parser.add_argument("--checkpoint", type=Path, help="for `steps` (default: the pretrained weights)")
+    parser.add_argument("--checkpoint", type=Path, help="a Dolfin run (default: the pretrained weights)")
+    parser.add_argument("--graphs", type=Path, help="an LT-Net checkpoint, for the last row of `requests`")
+    parser.add_argument("--split", choices=["val", "test"], default="test", help="tune on val")
     parser.add_argument("--minutes", type=float, nargs="+", default=[0.25, 0.5, 2], help="for `time`")
     parser.add_argument("-n", type=data.between(10, 10**6), default=2000, help="samples for each point of a plot")
     parser.add_argument("--out", type=Path, help="folder for the plots (default: a new one under runs/)")
     args = parser.parse_args()
-    args.out = data.out_folder(args.out, "benchmark")
-    for part in [list(parts)[data.find(name, list(parts), "part")] for name in args.parts] or parts:
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    if not args.parts or {"steps", "time"} & set(args.parts):
+        args.out = data.out_folder(args.out, "benchmark")
+    for part in args.parts or parts:
         parts[part](args)
 
 

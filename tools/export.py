@@ -3,7 +3,6 @@
 python tools/export.py runs/dolfin-publaynet/model.pt pretrained/dolfin.pt
 """
 
-import argparse
 import sys
 from pathlib import Path
 
@@ -12,14 +11,14 @@ import data
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = data.parser(__doc__)
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("target", type=Path)
     args = parser.parse_args()
-    saved = data.read_checkpoint(args.checkpoint, None)
+    saved = data.read_checkpoint(args.checkpoint)
     if args.target.is_dir() or (args.target.exists() and args.target.suffix.lower() != ".pt"):
         raise data.Error(f"{args.target} exists, and is not a .pt file: name the file to write")
-    if args.target.exists() and "training" in data.read_checkpoint(args.target, None):
+    if args.target.exists() and "training" in data.read_checkpoint(args.target):
         raise data.Error(f"{args.target} is a run's own checkpoint, and could not be resumed afterwards")
     saved.pop("training", None)
     data.save_tensors(args.target, saved | {"weights": {name: w.half() for name, w in saved["weights"].items()}})

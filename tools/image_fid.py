@@ -8,7 +8,6 @@ The paper does not say how it draws its layouts or how many it uses, so compare 
 and never with the layout FID of metrics.py. The weights (100 MB) come from huggingface.co on first use.
 """
 
-import argparse
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from matplotlib import colormaps
 from matplotlib.image import imread
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -43,16 +43,29 @@ def collect(source: Path, count: int) -> list[Path] | list[data.Layout]:
     return items
 
 
+def paint(a: data.Layout, labels: list[str], side: int = 512) -> np.ndarray:
+    """Segments white on black; or boxes on white, in a colour for each class, the largest first."""
+    if a.lines is not None:
+        return data.render(a, side)
+    pixels = np.ones((side, side, 3))
+    edges = (data.corners(a.boxes / a.page).clip(0, 1) * side).round().astype(int)
+    colours = colormaps["turbo"]((np.array(data.find(a.labels, labels)) + 0.5) / len(labels))
+    for i in np.argsort(-a.boxes[:, 2] * a.boxes[:, 3], kind="stable"):
+        left, top, right, bottom = edges[i]
+        pixels[top:bottom, left:right] = colours[i, :3]
+    return pixels
+
+
 def pictures(items: list[Path] | list[data.Layout], labels: list[str]) -> Iterator[torch.Tensor]:
     for item in items:
-        pixels = np.atleast_3d(imread(item) if isinstance(item, Path) else data.render(item, labels))
+        pixels = np.atleast_3d(imread(item) if isinstance(item, Path) else paint(item, labels))
         x = torch.tensor(pixels / (255 if pixels.dtype == np.uint8 else 1)).float().permute(2, 0, 1)
         yield F.interpolate(x[None, :3].expand(1, 3, -1, -1), (299, 299), mode="bilinear", antialias=True)
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = data.parser(__doc__)
     parser.add_argument("generated", type=Path, help="a layout file, or a folder of images")
     parser.add_argument("reference", type=Path, help="the same, of real data")
     parser.add_argument("-n", type=data.between(2, 10**6), default=1024, help="most pictures on a side")

@@ -6,7 +6,6 @@ priors.png    where each relation expects its subject to be (Figure 6 of the pap
 density.png   for one sample of the graph, where each box's centre could have gone, given the boxes before it
 """
 
-import argparse
 import random
 import sys
 from pathlib import Path
@@ -42,7 +41,7 @@ def draw_density(model: ltnet.LTNet, graph: str, path: Path, seed: int) -> None:
     grid = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)  # (128, 128, 2) every possible centre
     with data.figure(path, max(6, 3 * len(a)), 3) as fig:
         fig.set_layout_engine("constrained")
-        fig.suptitle(data.describe(a).replace("\n", "; "), wrap=True)
+        fig.suptitle(ltnet.describe(a), wrap=True)
         for i, ax in enumerate(fig.subplots(1, len(a), squeeze=False)[0]):
             density = ltnet.Mixture(model.xy(c[0, i])).log_prob(grid).exp().numpy()
             ax.imshow(density, "Oranges", extent=(0, a.width, a.height, 0))
@@ -53,7 +52,7 @@ def draw_density(model: ltnet.LTNet, graph: str, path: Path, seed: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = data.parser(__doc__)
     parser.add_argument("--graph", required=True)
     parser.add_argument("--checkpoint", type=Path, help="a run's model.pt (default: the pretrained weights)")
     parser.add_argument("--seed", type=data.between(0, 2**31), default=0)

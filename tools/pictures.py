@@ -1,16 +1,15 @@
 """Draw the manual's pictures again. Each of the others has its own command beside it in the manual.
 
-    python tools/pictures.py pretrained     the animation and four pictures of the pretrained models, in seconds
-    python tools/pictures.py learning       learning.png and loss.png, from a default run; other flags go to that run
+    python tools/pictures.py pretrained     the animation and the pictures of the pretrained models, in seconds
+    python tools/pictures.py learning       learning.png and loss.png, from runs of four lengths, which take other flags
 
 They go to a new folder under runs/; `--out docs` replaces the manual's own.
 """
 
-import argparse
 import io
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,72 +22,72 @@ import dolfin  # noqa: E402
 import ltnet  # noqa: E402
 
 
+def animation(model: dolfin.Dolfin, path: Path) -> None:
+    walks, frames = [dolfin.trajectory(model, seed)[0] for seed in range(6)], []
+    for layouts in zip(*walks, strict=True):  # on one page size, so that the frames are one size
+        letter = [replace(a, boxes=a.boxes / a.page * (612, 792, 612, 792), width=612, height=792) for a in layouts]
+        figure = data.draw({"From noise to pages": letter}, None, model.schema.labels)
+        figure.savefig(buffer := io.BytesIO(), format="png")
+        frames.append(Image.open(buffer).convert("RGB").quantize(48))
+    times = [200] * (len(frames) - 1) + [4000]  # it opens on the result, which is all that a still viewer shows
+    frames[-1].save(buffer := io.BytesIO(), "gif", save_all=True, append_images=frames, duration=[1500, *times], loop=0)
+    data.write_bytes(path, buffer.getvalue())
+
+
 def pretrained(out: Path) -> None:
     model = dolfin.load(device="cpu")
-    labels, pages = model.schema.labels, dolfin.generate(model, 12)
+    labels = model.schema.labels
+    animation(model, out / "denoising.gif")
+    noisy, guesses = dolfin.trajectory(model)
+    walk = {"The noisy page, after every second step": noisy[1::2], "The guess at the end": guesses[1::2]}
+    data.draw(dict(walk), out / "trajectory.png", labels, 8)
 
-    walks, frames = [dolfin.trajectory(model, seed) for seed in range(6)], []
-    for step in [*range(1, model.cfg.sample_steps - 1, 2), -1]:
-        layouts = [walk[0][step] for walk in walks]
-        for a in layouts:  # one page size, so that the frames are one size
-            a.boxes, a.width, a.height = a.boxes / ((a.width, a.height) * 2) * ((612, 792) * 2), 612, 792
-        data.draw({"From noise to pages": layouts}, None, labels, columns=6).savefig(
-            buffer := io.BytesIO(), format="png"
-        )
-        frames.append(Image.open(buffer).convert("RGB").quantize(48))
-    times = [120] * (len(frames) - 1) + [4000]  # it opens on the result, which is all that a still viewer shows
-    frames[-1].save(buffer := io.BytesIO(), "gif", save_all=True, append_images=frames, duration=[1500, *times], loop=0)
-    data.write_bytes(out / "denoising.gif", buffer.getvalue())
-    data.draw_trajectory(*walks[0], out / "trajectory.png", labels)
-
-    x0 = dolfin.encode(data.to_rows(pages[:1], model.schema), model)
-    levels = torch.tensor([0, 10, 25, 40, 55, 70, 85, 100])
+    x0 = dolfin.encode(dolfin.to_rows(guesses[-1:], model), model)[:, : len(guesses[-1])]
+    levels = torch.tensor([0, 20, 40, 55, 70, 80, 90, 100])
     x_t = model.schedule.add_noise(x0, levels, torch.randn(x0.shape, generator=torch.Generator().manual_seed(0)))
-    noisy = data.from_rows(dolfin.decode(x_t, model), model.schema)
     captions = [f"t = {t}, s = {model.schedule.s[t].item():.2f}" for t in levels]
-    data.draw(noisy, out / "noising.png", labels, columns=8, captions=captions)
+    data.draw(dolfin.from_rows(dolfin.decode(x_t, model), model), out / "noising.png", labels, 8, captions)
 
-    figure = data.Layout(["figure"], [[310, 70, 240, 260]])
-    typed = data.Layout(["title", "text", "text", "text", "figure"])
-    results = dolfin.generate(model, [typed] * 6) + dolfin.generate(model, [figure] * 6, complete=True)
-    data.draw(
-        results,
-        out / "conditions.png",
-        labels,
-        6,
-        beside=["Given: a title, three texts and a figure", "Given: one box"],
-    )
+    # The requests of docs/usage.md.
+    sized = [[None, None, 300, 20], [None, None, 240, 200], [None, None, 240, 400]]
+    boxes = [[55, 64, 290, 16], [48, 97, 255, 370], [318, 90, 238, 386], [60, 466, 492, 250]]
+    rough = data.Layout(["title", "text", "text", "figure"], boxes, 612, 792)
+    logo = data.Layout(["figure"], [[490, 700, 80, 60]], 612, 792)
+    tidied = dolfin.generate(model, [rough] * 5, roughness=0.02)
+    shown = {
+        "--labels": dolfin.generate(model, [data.Layout(["title", "text", "text", "figure"])] * 6),
+        "--page 595x842 --elements 7": dolfin.generate(model, [data.Layout([None] * 7, None, 595, 842)] * 6),
+        "Sizes, with null places": dolfin.generate(model, [data.Layout(["title", "figure", "text"], sized)] * 6),
+        "--keep boxes": dolfin.generate(model, [logo] * 6, complete=True),
+        "--keep rough: the first page as given, then tidied": [rough, *tidied],
+    }
+    data.draw(dict(shown), out / "conditions.png", labels)
+
+    graph = "figure above text; title below figure; table right of text"
+    placed = ltnet.generate(ltnet.load(ROOT / "pretrained/ltnet_publaynet.pt", "cpu"), [graph] * 6)
+    shown = {f"LT-Net: {graph}": placed, "Tidied by Dolfin": dolfin.generate(model, placed, roughness=0.1)}
+    data.draw(dict(shown), out / "relations.png", labels)
 
     scenes = ltnet.load(device="cpu")
     graphs = ["person left of dog; umbrella above person", "cat inside couch; tv right of couch"]
-    results = ltnet.generate(scenes, [graph for graph in graphs for _ in range(4)])
-    data.draw(
-        results, out / "graphs.png", scenes.schema.labels, beside=[g.replace("; ", "\n") for g in graphs], named=True
-    )
+    shown = {graph: ltnet.generate(scenes, [graph] * 4) for graph in graphs}
+    data.draw(dict(shown), out / "graphs.png", scenes.schema.labels, named=True)
 
 
 def learning(out: Path, flags: list[str]) -> None:
-    shown: dict[str, list[data.Layout]] = {}
-
-    def watched(held_out: Callable[[], float], preview: Callable[[], list[data.Layout]]) -> Iterator[float]:
-        for done in data.Run.steps(run, held_out, preview):
-            if run.step in (30, 100, 300, 1000):
-                shown[f"After {run.step:,} steps"] = preview()
-            yield done
-        shown[f"At the end: {run.step:,}"] = preview()
-
-    with tempfile.TemporaryDirectory() as folder:
-        sys.argv[1:] = ["--dataset", "publaynet", *flags, "--out", folder]
-        run, dataset = dolfin.begin(data.arguments(None, dolfin.Config, []))
-        run.steps = watched  # type: ignore[method-assign]
-        dolfin.train(run, dataset)
-        data.write_bytes(out / "loss.png", Path(folder, "loss.png").read_bytes())
-    pages = [a for row in shown.values() for a in row]
-    data.draw(pages, out / "learning.png", dataset.schema.labels, columns=8, beside=list(shown))
+    args = data.flags(__doc__, dolfin.Config).parse_args(flags)
+    settings = data.settings(args, dolfin.Config)
+    longest, shown = settings.pop("steps", 1000), {}
+    for steps in sorted({max(1, longest // share) for share in (30, 10, 3, 1)}):
+        with tempfile.TemporaryDirectory() as folder:
+            model = dolfin.train(args.dataset or "publaynet", folder, steps=steps, **settings)
+            data.write_bytes(out / "loss.png", Path(folder, "loss.png").read_bytes())
+        shown[f"A run of {steps:,} steps"] = dolfin.generate(model, 8)
+    data.draw(dict(shown), out / "learning.png", model.schema.labels, 8)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = data.parser(__doc__)
     parser.add_argument("which", choices=["pretrained", "learning"], nargs="?", default="pretrained")
     parser.add_argument("--out", type=Path, help="folder for the pictures (default: a new one under runs/)")
     args, flags = parser.parse_known_args()

@@ -6,7 +6,6 @@
 A source is a folder, a .zip or .tar archive, or one file. docs/data.md says where to get each and what is kept.
 """
 
-import argparse
 import json
 import shutil
 import sys
@@ -89,6 +88,15 @@ def layout(
     return data.parse(record)
 
 
+def read_coco(path: Path, id_key: str = "file_name") -> list[data.Layout]:
+    """A COCO file in the order of its images' ids, which the field's shuffle depends on, and named by `id_key`."""
+    with data.at(path):
+        coco = json.loads(path.read_text("utf-8-sig"), object_hook=data.without_mask)
+        images = sorted(coco["images"], key=lambda image: image["id"])
+        coco["images"] = [image | {"file_name": image[id_key]} for image in images]
+        return [data.parse(record) for _, record in data.coco_records(coco, path)]
+
+
 def fields_filter(layouts: list[data.Layout]) -> list[data.Layout]:
     """LayoutDM's rules for PubLayNet and RICO: portrait pages, whole boxes, 1 to 25 of them."""
     kept = []
@@ -115,12 +123,19 @@ def cut(layouts: list[data.Layout], **ends: float) -> Splits:
 def preprocessed(files: Files, name: str) -> Splits:
     """LayoutDM's train.pt, val.pt and test.pt, if the source has them. One archive may hold both data sets."""
     mine = [f for f in files if any(name in part.lower() for part in f.parts[-3:-1])] or files
-    return {s: data.read(one(mine, f"{s}.pt")) for s in ("train", "val", "test")} if named(mine, "train.pt") else {}
+    if not named(mine, "train.pt"):
+        return {}
+    splits = {s: data.read(one(mine, f"{s}.pt")) for s in ("train", "val", "test")}
+    names = {str(i): label for i, label in enumerate(data.RICO if name == "rico" else data.PUBLAYNET)}
+    for part in splits.values():  # the file has only numbers, and here the user has said which set it is
+        for a in part:
+            a.labels = [names.get(label, label) for label in a.labels]
+    return splits
 
 
 def publaynet(files: Files) -> Splits:
-    def pages(name: str) -> list[data.Layout]:  # in the order of the image ids, which the shuffle depends on
-        return fields_filter(data.read_coco(one(files, name), by_id=True))
+    def pages(name: str) -> list[data.Layout]:
+        return fields_filter(read_coco(one(files, name)))
 
     return preprocessed(files, "publaynet") or cut(pages("train.json"), train=0.95, val=1) | {"test": pages("val.json")}
 
@@ -152,7 +167,7 @@ def coco(files: Files, kinds: tuple[str, ...] = ("instances",)) -> Splits:
     for split, year in ("train", "train2017"), ("test", "val2017"):
         images: dict[str, data.Layout] = {}
         for kind in kinds:
-            for a in data.read_coco(one(files, f"{kind}_{year}.json"), "id", by_id=True):
+            for a in read_coco(one(files, f"{kind}_{year}.json"), "id"):
                 a = a.select([i for i, label in enumerate(a.labels) if label != "other"])
                 if things := images.get(a.id):
                     a = replace(a, labels=things.labels + a.labels, boxes=np.vstack([things.boxes, a.boxes]))
@@ -185,12 +200,13 @@ def magazine(files: Files) -> Splits:
 
 def textlogo3k(files: Files) -> Splits:
     splits: Splits = {"train": [], "test": []}
-    for path in sorted(named(files, "coords_seg.npy")):
+    for path in sorted(named(files, "coords_seg_centre.npy")):  # the file that its authors train on
         with data.at(path):
+            split = path.parent.parent.name.lower()
+            if split not in splits:
+                raise data.Error("each logo's folder must be in one called train or test")
             corners = np.load(path)[: int(np.load(path.with_name("len.npy")).item())].tolist()
-            splits[path.parent.parent.name].append(
-                layout(path.parent.name, 128, 128, corners, ["glyph"] * len(corners))
-            )
+            splits[split].append(layout(path.parent.name, 128, 128, corners, ["glyph"] * len(corners)))
     return splits
 
 
@@ -204,7 +220,7 @@ def wireframe(files: Files) -> Splits:
                     points = image.get("junctions")  # HAWP's copy lists junctions, and pairs of them
                     lines = image.get("lines") or [points[i] + points[j] for i, j in image["edges_positive"]]
                     record = {"id": Path(image["filename"]).stem, "lines": np.round(lines, 2).tolist()}
-                    splits[split].append(data.parse(image | record))
+                    splits[split].append(data.parse(record | {"width": image["width"], "height": image["height"]}))
     return splits
 
 
@@ -259,7 +275,7 @@ READERS: dict[str, Callable[[Files], Splits]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = data.parser(__doc__)
     parser.add_argument("name", type=str.lower, choices=READERS)
     parser.add_argument("sources", type=Path, nargs="+")
     args = parser.parse_args()

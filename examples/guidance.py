@@ -1,0 +1,78 @@
+"""A fork: classifier-free guidance (Ho and Salimans 2022) on a property of the whole page, "has two figures or more".
+
+    python examples/guidance.py --dataset publaynet
+
+Every token gets a 17th number, which is always given: +1 or -1 for the property or, one time in five, 0 for "not
+told". So one network learns both p(page | property) and p(page). Sampling asks it both, and exaggerates the difference:
+
+    output = untold + weight * (told - untold)
+
+In a copy of dolfin.py, edit TOKEN, `to_rows`, `encode`, `make_batch` and `Dolfin.answer`. Here we swap them in.
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import data
+import dolfin
+import metrics
+
+plain_encode, plain_make_batch = dolfin.encode, dolfin.make_batch
+
+
+def has_property(a: data.Layout) -> bool:
+    return a.labels.count("figure") >= 2
+
+
+def to_rows(layouts: Sequence[data.Layout], model: dolfin.Dolfin) -> Tensor:
+    """One more column. An empty request asks for the property."""
+    rows = data.to_rows(layouts, model.schema)
+    signs = torch.tensor([1.0 if has_property(a) or not len(a) else -1.0 for a in layouts])
+    return torch.cat([rows, signs[:, None, None].expand(-1, rows.shape[1], 1)], -1).to(model.device)
+
+
+def encode(rows: Tensor, model: dolfin.Dolfin) -> Tensor:
+    return torch.cat([plain_encode(rows, model), rows[..., data.ROW :]], -1)
+
+
+def make_batch(rows: Tensor, model: dolfin.Dolfin, rng: torch.Generator, warp: float = 0.0) -> tuple[Tensor, Tensor]:
+    x0, known = plain_make_batch(rows, model, rng, warp)
+    x0[..., -1] *= torch.rand(len(x0), 1, generator=rng, device=x0.device) > 0.2
+    known[..., -1] = True
+    return x0, known
+
+
+class Guided(dolfin.Dolfin):
+    weight = 1.0  # 0 ignores the property, 1 is the plain conditional model, and more is guidance
+
+    def answer(self, x_t: Tensor, t: Tensor, known: Tensor) -> dolfin.Answer:
+        told = super().answer(x_t, t, known)
+        if self.weight == 1:
+            return told
+        blank = x_t.clone()
+        blank[..., -1] = 0
+        untold = super().answer(blank, t, known).output
+        push = (self.weight - 1) * (told.output - untold)
+        first = None if told.first is None else told.first + push[..., dolfin.BOX]  # so that it is not pushed twice
+        return told._replace(output=told.output + push, first=first)
+
+
+def main() -> None:
+    args = data.flags(__doc__, dolfin.Config).parse_args()
+    source, settings = args.dataset or "synthetic", data.settings(args, dolfin.Config)
+    samples = {"unchanged": dolfin.generate(dolfin.train(source, **settings), 1000)}
+    vars(dolfin).update(TOKEN=17, to_rows=to_rows, encode=encode, make_batch=make_batch, Dolfin=Guided)
+    model = dolfin.train(source, **settings)
+    for Guided.weight in 0, 1, 2, 4:
+        samples[f"weight {Guided.weight}"] = dolfin.generate(model, 1000)
+    for name, pages in samples.items():
+        print(f"{name:10} {sum(map(has_property, pages)) / len(pages):4.0%} have it, {metrics.clean(pages):.0%} clean")
+
+
+if __name__ == "__main__":
+    data.run_command(main)
