@@ -28,7 +28,7 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, cached_property
@@ -93,6 +93,7 @@ class Layout:
         return np.array([self.width, self.height] * 2, float)
 
     def with_shapes(self, shapes: np.ndarray, **changes: Any) -> "Layout":
+        """A copy with other boxes or, in a drawing, other segments."""
         changes["boxes" if self.lines is None else "lines"] = shapes
         return replace(self, **changes)
 
@@ -130,7 +131,7 @@ def corners(xywh: np.ndarray) -> np.ndarray:
 def faults(xywh: np.ndarray, lines: bool) -> tuple[np.ndarray, np.ndarray]:
     """Which elements are empty or inverted, and which are off the page. A margin of 0.2% forgives a tool's rounding."""
     size = xywh[:, 2:]
-    empty = (size == 0).all(1) if lines else (size <= 0).any(1)
+    empty = np.all(size == 0, axis=1) if lines else np.any(size <= 0, axis=1)
     outside = (abs(corners(xywh) - 0.5) > 0.502).any(1)
     return empty, outside & ~empty
 
@@ -192,6 +193,7 @@ def at(where: object) -> Iterator[None]:
 
 
 def as_name(label: object) -> str:
+    """A label or a predicate from a file, as text."""
     if type(label) not in (str, int) or label == "":
         raise Error(f"{label!r} is not a name: use text or a whole number")
     return sys.intern(str(label))  # one copy of each name, however many boxes carry it
@@ -199,6 +201,7 @@ def as_name(label: object) -> str:
 
 def parse(record: Any, request: bool = False) -> Layout:
     """Check one record of the layout format. A `request` may leave out, or set to null, what the model is to choose."""
+    # Keys are matched in any case. A record is a drawing if it has lines and no boxes.
     r = {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
     kind = "lines" if r.get("lines") is not None and not r.get("boxes") else "boxes"
     labels = ["line"] * len(r["lines"]) if kind == "lines" else r.get("labels")
@@ -208,6 +211,7 @@ def parse(record: Any, request: bool = False) -> Layout:
         raise Error(f"{len(labels):,} elements in one layout; the limit is {MAX_READ:,}")
     a = Layout([None if request and name is None else as_name(name) for name in labels], np.empty(0))
 
+    # Missing shapes and nulls become NaN, which only a request may hold.
     shapes = r.get(kind) or [None] * len(a)
     shapes = [[None] * 4 if row is None else row for row in shapes]
     if not all(type(row) is list and len(row) == 4 for row in shapes):
@@ -219,6 +223,7 @@ def parse(record: Any, request: bool = False) -> Layout:
     if not request and not np.isfinite(a.shapes).all():
         raise Error(f"the {kind} are missing, or hold NaN, null or infinity")
 
+    # The page is needed to place boxes, so an image that nobody labelled may lack it.
     for side in "width", "height":
         if r.get(side) is not None:
             setattr(a, side, float(r[side]))
@@ -259,7 +264,7 @@ def json_file(path: Path) -> Iterable[tuple[str, Any]]:
     with at(path):
         text = path.read_text("utf-8-sig").strip()
         content, end = json.JSONDecoder(object_hook=without_mask).raw_decode(text)
-        if end < len(text):
+        if end < len(text):  # more follows the first value
             return json_lines(path)
         if isinstance(content, dict) and "annotations" in content:
             return coco_records(content, path)
@@ -269,7 +274,7 @@ def json_file(path: Path) -> Iterable[tuple[str, Any]]:
 def coco_records(coco: dict[str, Any], path: Path) -> list[tuple[str, Any]]:
     """COCO JSON is a list of images, a list of categories, and a list of boxes that point into both."""
     names = {str(c["id"]): c["name"] for c in coco["categories"]}
-    pages = {}
+    pages: dict[str, Any] = {}
     for image in coco["images"]:
         page = {side: value for side, value in image.items() if side.lower() in ("width", "height")}
         pages[str(image["id"])] = page | {"id": image.get("file_name", image["id"]), "boxes": [], "labels": []}
@@ -297,7 +302,7 @@ def upright(box: list[float], attributes: object) -> list[float]:
     angle = math.radians(attributes["rotation"])
     cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
     start, size = np.reshape(box, (2, 2))
-    turned = cos * size + sin * size[::-1]
+    turned = cos * size + sin * size[::-1]  # w' = w cos + h sin, and h' likewise. The centre stays
     return np.round([*start + (size - turned) / 2, *turned], 6).tolist()
 
 
@@ -335,6 +340,7 @@ def read_layoutdm(path: Path) -> list[Layout]:
         pages = np.array([attr["width"], attr["height"]], float).T.tolist()
         if not np.isfinite(xywh).all() or not np.min(pages) > 0:
             raise Error("it holds NaN or a page of no size")
+        # All pages' elements are in one table, and `slices` says where each page's begin.
         spans = zip(itertools.pairwise(loaded[1]["x"].tolist()), pages, attr["name"], strict=True)
         return [Layout(labels[i:j], xywh[i:j] * (w, h, w, h), w, h, str(id)) for (i, j), (w, h), id in spans]
 
@@ -397,6 +403,7 @@ def write(path: str | Path, layouts: Sequence[Layout]) -> None:
 
 
 def save_tensors(path: str | Path, content: object) -> None:
+    """torch.save, through `write_bytes`."""
     buffer = io.BytesIO()
     torch.save(content, buffer)
     write_bytes(path, buffer.getvalue())
@@ -510,11 +517,13 @@ def home() -> Path:
 
 
 def locate(source: str | Path) -> Path:
+    """Where a data set's name or path points."""
     name = str(source).lower()
     return home() / name if name in NAMED else Path(source).expanduser()
 
 
 def download_sample(path: Path) -> None:
+    """Fetch the 11,142 pages of PubLayNet's validation set, and keep them only if they are the expected bytes."""
     import http.client
     import urllib.request
 
@@ -559,7 +568,7 @@ def fetch(source: str | Path) -> tuple[str, Splits]:
         return make.__name__.replace("_", " ") + "s", {"train": made}
     if path.is_file():
         return path.name, {"train": read(path)}
-    splits = [s for s in files.values() if s]
+    splits = [s for s in files.values() if s]  # a folder brings its own splits if it has one file for each
     if "train" in splits and len(splits) == len(set(splits)):
         return f"{path.resolve().name} (own splits)", {s: read(f) for f, s in files.items() if s}
     if name == "publaynet" and "train" not in splits:
@@ -577,6 +586,7 @@ def fetch(source: str | Path) -> tuple[str, Splits]:
 
 
 def check_scale(layouts: Sequence[Layout], source: object) -> None:
+    """Refuse fractions where pixels belong: on a real page, every coordinate is then under 1.5."""
     pixels = (abs(a.shapes[np.isfinite(a.shapes)]) for a in layouts)
     tiny = (p.max() <= 1.5 and a.width > 4 for a, p in zip(layouts, pixels, strict=True) if p.any())
     if next(tiny, False) and all(tiny):
@@ -602,6 +612,7 @@ def tidy_up(layouts: list[Layout], min_area: float, counts: Counter[str]) -> Non
     lines = layouts[0].lines is not None
     xywh, owner = flatten(layouts)
     starts = np.searchsorted(owner, np.arange(len(layouts) + 1))
+    # Trim first. A box that is wholly off its page is then empty, and goes with those that always were.
     _, outside = faults(xywh, lines)
     trimmed = corners(xywh[outside]).clip(0, 1)
     trimmed[:, 2:] -= trimmed[:, :2]
@@ -611,7 +622,7 @@ def tidy_up(layouts: list[Layout], min_area: float, counts: Counter[str]) -> Non
     counts["trimmed {:,} elements to their page"] += (outside & ~empty).sum()
     counts["dropped {:,} elements that are empty, inverted or wholly off the page"] += empty.sum()
     counts[f"dropped {{:,}} elements that are not over {min_area:.0%} of the page"] += small.sum()
-    for i in np.unique(owner[outside | empty | small]):
+    for i in np.unique(owner[outside | empty | small]):  # only these layouts are rebuilt
         own, a = slice(starts[i], starts[i + 1]), layouts[i]
         shapes = (corners(xywh[own]) if lines else xywh[own]) * a.page
         a = a.with_shapes(np.where(outside[own, None], shapes, a.shapes))
@@ -633,14 +644,14 @@ def split(parts: Splits, counts: Counter[str]) -> Splits:
     if list(own) == ["val"]:  # where only a validation set is published, the field tests on it
         own = {"test": own["val"]}
     cut: Splits = {"train": [], "val": [], "test": []}
-    first: dict[int, str] = {}
+    first: dict[int, str] = {}  # the split of the first layout that had each signature
     for a in parts["train"]:
         percent = zlib.crc32(a.id.encode("utf-8", "replace")) % 100
         name = "test" if percent < 10 else "val" if percent < 15 else "train"
         key = signature(a)
         if key not in first:
             first[key] = "train" if name in own else name
-        elif first[key] != "train":
+        elif first[key] != "train":  # training on it would leak, and scoring it twice would skew
             continue
         cut[first[key]].append(a)
     if len(parts["train"]) < 20 or len(first) < 20:  # too few to spare any
@@ -660,7 +671,7 @@ class Schema:
     lines: bool
     pages: list[list[float]]  # the least width and height, the commonest page, and the greatest
     frames: list[list[float]] = field(default_factory=list)  # width, height, elements, and how many layouts are so
-    smallest: Sequence[float] = (1e-4, 1e-4)  # the least w and h of a box, in pages
+    smallest: Sequence[float] = (0.002, 0.002)  # the least w and h of a box, in pages
     collisions: Sequence[float] = (math.inf, math.inf)  # how much real layouts collide: see metrics.collisions
     unused: Sequence[str] = ()  # labels that a model knows from earlier training, and that this data lacks
 
@@ -677,6 +688,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the layouts' content, which tells whether a run or a cached network belongs to them."""
         return fingerprint(self.train)
 
 
@@ -696,6 +708,7 @@ def spellings(names: Iterable[str], notes: list[str]) -> list[str]:
 
 
 def summarise(name: str, parts: Splits, slots: int, notes: list[str]) -> Schema:
+    """The schema of cleaned and split layouts. What the user should know of it is added to `notes`."""
     kept = [a for part in parts.values() for a in part]
     labels = spellings((label for a in kept for label in a.labels), notes)
     if len(labels) > MAX_CLASSES:
@@ -705,6 +718,7 @@ def summarise(name: str, parts: Splits, slots: int, notes: list[str]) -> Schema:
     [(commonest, _)] = sizes.most_common(1)
     pages = [np.min(list(sizes), 0).tolist(), list(commonest), np.max(list(sizes), 0).tolist()]
     schema = Schema(name, labels, predicates, slots or max(map(len, kept)), kept[0].lines is not None, pages)
+    # Page sizes and lengths, which samples are drawn from. 20,000 layouts give their shares well enough.
     some = parts["train"][:: len(parts["train"]) // 20_000 + 1]
     frames = Counter((float(a.width), float(a.height), len(a)) for a in some)
     schema.frames = [[*frame, count] for frame, count in frames.items()]
@@ -784,7 +798,7 @@ def to_rows(layouts: Sequence[Layout], schema: Schema) -> Tensor:
     known = [name for name in dict.fromkeys(names) if name is not None]
     number = dict(zip(known, find(known, schema.labels), strict=True))
     xywh, owner = flatten(layouts)
-    slot = np.arange(len(owner)) - np.searchsorted(owner, owner)
+    slot = np.arange(len(owner)) - np.searchsorted(owner, owner)  # (E,) each element's place in its layout
     pages = np.array([(a.width, a.height) for a in layouts]).reshape(-1, 1, 2)
     rows = np.full((len(layouts), schema.slots, ROW), np.nan, np.float32)
     rows[..., PAGE] = pages / max(schema.pages[2])
@@ -813,6 +827,7 @@ def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> 
     for i, request in enumerate(requests or [Layout([])] * len(array)):
         filled = array[i, array[i, :, LABEL] > 0]
         chosen = [schema.labels[int(number) - 1] for number in filled[:, LABEL]]
+        # A label that was asked for keeps its spelling, and a page that was asked for keeps its size.
         labels = [asked or name for asked, name in itertools.zip_longest(request.labels, chosen)]
         width, height = pages[i].tolist() if math.isnan(request.width) else (request.width, request.height)
         request = replace(request, labels=labels, width=width, height=height, id=request.id or str(i + 1))
@@ -823,7 +838,7 @@ def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> 
 def place(request: Layout, xywh: np.ndarray, schema: Schema) -> Layout:
     """Answer a request with a model's (n, 4) boxes, in fractions of the page. Whatever it gave comes back exactly."""
     page = request.page
-    given = np.full(xywh.shape, np.nan)
+    given = np.full(xywh.shape, np.nan)  # (n, 4) in pixels; NaN wherever the model chose
     given[: len(request.shapes)] = request.shapes
     start, size = xywh[:, :2], xywh[:, 2:]
     if schema.lines:
@@ -896,17 +911,20 @@ def check_requests(
 
 
 def check_fit(a: Layout, schema: Schema) -> None:
+    """Refuse boxes that no model could place. What is left open counts as small as can be."""
     xywh = a.boxes / a.page  # what is left open is NaN, and fails no comparison
     least = np.nan_to_num(xywh, nan=1e-9)
     for number in np.flatnonzero(np.any(faults(least, lines=False), 0)):
         box = f"box {number + 1}, {a.boxes[number].tolist()},".replace("nan", "null")
         raise Error(f"{box} is empty, or does not fit on a page of {a.width:g} x {a.height:g}")
+    # Even boxes that each fit may not fit together, if the model has learned that boxes keep apart.
     area = (least[:, 2] * least[:, 3]).sum()
     if area > 1.01 and schema.collisions[0] == 0 and np.isnan(xywh).any():
         raise Error(f"its boxes need {area:.0%} of the page, and this model's boxes do not overlap")
 
 
 def add_request_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags by which the diffusion models are asked for something."""
     add = parser.add_argument
     kept = "keep only this much of --given; boxes: add the rest of the page; rough: tidy them"
     add("--keep", choices=["labels", "sizes", "boxes", "rough"], help=kept)
@@ -972,7 +990,7 @@ def figure(path: str | Path | None, width: float, height: float) -> Iterator["Fi
 
 
 def draw(
-    layouts: Layout | Sequence[Layout] | dict[str, Sequence[Layout]],
+    layouts: Layout | Sequence[Layout] | Mapping[str, Sequence[Layout]],
     path: str | Path | None = None,
     labels: Sequence[str] = (),
     columns: int = 6,
@@ -987,10 +1005,11 @@ def draw(
     from matplotlib.collections import LineCollection, PolyCollection
     from matplotlib.patches import Patch
 
-    if not isinstance(layouts, dict):
+    if not isinstance(layouts, Mapping):
         layouts = {"": [layouts] if isinstance(layouts, Layout) else layouts}
     pages = [a for grid in layouts.values() for a in grid]
     used = {fold(name): name for a in pages if a.lines is None for name in a.labels}
+    # A class has one colour in every picture that is given the same `labels`.
     palette = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
     colours = dict(zip(dict.fromkeys([*map(fold, labels), *sorted(used)]), itertools.cycle(palette)))
     # All pages share one pair of axes, which is far faster than one each. Its unit is the longer side of a page.
@@ -1041,6 +1060,7 @@ def draw_losses(losses: Sequence[float], history: Sequence[Sequence[float]], pat
     """A run's loss at every step, and from `history` (step, mean loss, held-out loss) at every report."""
     with figure(path, 6, 3.6) as fig:
         ax = fig.add_subplot(xlabel="step", ylabel="loss")
+        # One step's loss is mostly luck, so a long run is drawn as 200 means.
         groups = np.array_split(losses, min(len(losses), 200))
         ax.plot(np.cumsum([len(g) for g in groups]), [g.mean() for g in groups], label="training")
         steps, _, held_out = np.transpose(history)
@@ -1068,7 +1088,7 @@ def render(layout: Layout, side: int = 512) -> np.ndarray:
     return pixels[..., :3].copy()
 
 
-def write_samples(out: Path, samples: list[Layout], shown: dict[str, Sequence[Layout]], **how: Any) -> None:
+def write_samples(out: Path, samples: list[Layout], shown: Mapping[str, Sequence[Layout]], **how: Any) -> None:
     """samples.jsonl; samples.png of the `shown` grids, if any; and for segments, an image of each for ControlNet."""
     if not samples:
         return
@@ -1104,6 +1124,7 @@ def say(text: str, stream: Any = None) -> None:
 
 
 def note(text: str) -> None:
+    """`say`, to the error stream: for what is not a result."""
     say(text, sys.stderr)
 
 
@@ -1117,6 +1138,7 @@ def optional() -> Iterator[None]:
 
 
 def time_left(seconds: float, done: float) -> str:
+    """The time that remains, if the share `done` took this many seconds."""
     left = max(0, round(seconds / done - seconds))
     return f"{left // 60}:{left % 60:02} left"
 
@@ -1125,7 +1147,7 @@ def in_parts(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     """The items, `size` at a time, with a line of progress whenever five seconds have passed."""
     start = shown = time.monotonic()
     for i in range(0, len(items), size):
-        if time.monotonic() > shown + 5:
+        if i and time.monotonic() > shown + 5:
             shown = time.monotonic()
             note(f"{i:,} of {len(items):,} layouts, {time_left(shown - start, i / len(items))}")
         yield items[i : i + size]
@@ -1138,7 +1160,7 @@ def interruptions() -> Iterator[list[int]]:
     signals = [signal.SIGINT, signal.SIGTERM]
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
         signals.append(signal.SIGHUP)
-    if threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread():  # Python lets no other thread catch them
         signals = []
     before = {s: signal.signal(s, lambda number, _: seen.append(number)) for s in signals}
     try:
@@ -1157,6 +1179,7 @@ def run_command(command: Callable[[], None]) -> None:
     except (Error, OSError) as e:
         sys.exit(f"error: {e}")
     except (MemoryError, RuntimeError) as e:
+        # On a CPU, torch reports it as a plain RuntimeError.
         if isinstance(e, RuntimeError) and not re.search("(out of|allocate|enough) memory", str(e)):
             raise
         sys.exit("error: out of memory. Lower --batch, --slots, --width or --layers; to sample, -n")
@@ -1175,6 +1198,7 @@ def flag(name: str) -> str:
 
 
 def check_settings(cfg: Any) -> None:
+    """Hold a Config to the ranges and choices that its fields state."""
     for f in fields(cfg):
         value, allowed = getattr(cfg, f.name), f.metadata.get("allowed")
         if allowed and isinstance(f.default, str):
@@ -1259,6 +1283,7 @@ def fast_bfloat16(device: torch.device) -> bool:
 
 
 def run_name(model: str, source: str | Path) -> str:
+    """dolfin and my-pages.jsonl give dolfin-my_pages: a hyphen would pass for the start of a run's number."""
     return f"{model}-{Path(source).stem.lower().replace('-', '_')}"
 
 
@@ -1277,6 +1302,7 @@ def check_out(out: Path | None, *sources: object) -> None:
     for source in sources:
         if isinstance(source, str | Path) and str(source).lower() not in BUILT_IN:
             path = locate(source).resolve()
+            # A folder is read whole, so nothing may land in it. A file is in danger only from one of its own name.
             inside = target == path or (target.is_relative_to(path) and path != Path.cwd())
             ours = re.fullmatch(r"(samples|layouts|metrics)\..*", path.name, re.IGNORECASE)
             if inside or (ours and path.parent == target) or path.parent == target / "splits":
@@ -1374,6 +1400,7 @@ def resume(
 
 
 def progress(state: dict[str, Any], done: float, batch: int) -> str:
+    """A run's latest report, as one line."""
     step, loss, held_out = state["history"][-1]
     speed = step * batch * state["processes"] / state["seconds"]
     losses = f"loss {loss:.4f}  held-out {held_out:.4f}".replace("nan", "n/a")
@@ -1383,6 +1410,7 @@ def progress(state: dict[str, Any], done: float, batch: int) -> str:
 
 
 def main() -> None:
+    """Show what a data set holds, and write it out in the layout format: whole, and split as for training."""
     command = parser(__doc__)
     command.add_argument("dataset", help=f"a file, a folder, or one of: {', '.join([*BUILT_IN, *NAMED])}")
     command.add_argument("--out", type=Path, help="folder for the results (default: a new one under runs/)")

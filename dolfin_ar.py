@@ -76,7 +76,7 @@ class Config:
     conditions: float = data.setting(0.4, "share of training layouts that are partly given", 0, 1)
     augment: float = data.setting(1.0, "how much layouts are warped; small sets get more", 0, 2)
     optimiser: str = data.setting("muon", "muon or adamw", "muon", "adamw")
-    lr: float = data.setting(1e-2, "peak learning rate", 1e-9, 1e9)
+    lr: float = data.setting(7e-3, "peak learning rate", 1e-9, 1e9)
     decay: float = data.setting(0.9, "last share of the run, over which the learning rate falls to 0", 0, 1)
     batch: int = data.setting(0, "layouts a step, at their mean length; 0 suits the device and the data", 0, 65536)
     steps: int = data.setting(0, "training steps; 0 suits the size of the data set", 0, 10**9)
@@ -86,8 +86,8 @@ class Config:
     sampler: str = data.setting("ddim", "ddim or ddpm", "ddim", "ddpm")
     sample_steps: int = data.setting(16, "noise levels visited in sampling", 1, 1000)
     eta: float = data.setting(1.0, "fresh noise in a DDIM step: from 0, none, to 1, as much as DDPM", 0, 1)
-    early_eta: float = data.setting(0.5, "scales eta in the first steps, where the kind of page is decided", 0, 1)
-    late_noise: float = data.setting(0.3, "scales the fresh noise in the last steps, where edges settle", 0, 1)
+    early_eta: float = data.setting(0.2, "scales eta in the first steps, where the kind of page is decided", 0, 1)
+    late_noise: float = data.setting(0.2, "scales the fresh noise in the last steps, where edges settle", 0, 1)
     lookahead: float = data.setting(0.6, "how far a DDIM step extends the trend of its estimates", 0, 1)
     tries: int = data.setting(8, "most draws for a request whose boxes collide; the best is kept", 1, 1000)
 
@@ -594,12 +594,9 @@ def rough_start(model: DolfinAR, rough: Tensor, roughness: float, noise: Tensor)
     """Departure: a rough layout is a noisy one. To tidy it, join the walk at the level that is as noisy: (x_t, t)."""
     a, s = model.schedule.a, model.schedule.s
     blur = s / a / (2 * model.cfg.box_scale)  # each level's noise, in pages
-    top = min(int((blur < TIDY * roughness).sum()), model.cfg.timesteps)
-    noise[..., BOX] *= TIDYNOISE  # the boxes have theirs already
+    top = min(int((blur < roughness).sum()), model.cfg.timesteps)  # the first level that blurs as much
+    noise[..., BOX] = 0  # the boxes have theirs already
     return a[top] * rough.nan_to_num() + s[top] * noise, top
-
-
-TIDY, TIDYNOISE = 1.5, 0.0
 
 
 @torch.no_grad()
@@ -621,6 +618,7 @@ def denoise(
     x, previous = torch.where(known, given, x), None
     levels = schedule.levels(min(cfg.sample_steps, top), top)[:, None]
     for step, (t, u) in enumerate(pairwise(levels), 1):  # from level t to a cleaner u
+        early, late = schedule.s[u] > 0.7, schedule.s[u] < 0.3
         estimate = predict(model, x, t, known, limit)
         if step == len(levels) - 1:  # level 0 is the estimate itself
             x = estimate
@@ -631,8 +629,8 @@ def denoise(
             # So aim where it is heading, as in DPM-Solver++ (Lu et al. 2022). It costs no extra pass.
             trend = 0 if previous is None else estimate - previous
             # Departure: early on, fresh noise washes out rare pages; at the end, it shakes edges that had lined up.
-            eta = cfg.eta * torch.where(schedule.s[u] > 0.7, cfg.early_eta, 1.0)
-            z = randn() * torch.where(schedule.s[u] < 0.3, cfg.late_noise, 1.0)
+            eta = cfg.eta * torch.where(early, cfg.early_eta, 1.0)
+            z = randn() * torch.where(late, cfg.late_noise, 1.0)
             x = ddim_step(schedule, estimate + cfg.lookahead * trend, x, t, u, eta, z)
         x, previous = torch.where(known, given, x), estimate
         yield x, estimate
@@ -840,8 +838,9 @@ def suit(cfg: Config, dataset: data.Dataset, device: torch.device) -> Config:
     """Choose the batch and the length of the run, where the user has not."""
     slots, size = dataset.schema.slots, len(dataset.train)
     if not cfg.batch:
-        batch = 1024 * size // sum(map(len, dataset.train)) if cfg.count_first else 2048 // slots
-        cfg = replace(cfg, batch=min(128, max(8, batch)) * (4 if device.type == "cuda" else 1))
+        length = sum(map(len, dataset.train)) / size if cfg.count_first else slots
+        batch = min(256 if cfg.count_first else 128, max(8, int(2048 / length)))  # about 2,048 tokens
+        cfg = replace(cfg, batch=4 * batch if device.type == "cuda" else batch)
     if not cfg.steps and not cfg.minutes:  # a small set is learned sooner, and after that only memorised
         steps = min(5400, max(1000, 60 * size**0.5 * max(1, slots / 16)))
         if device.type != "cuda" and cfg.width > 256:
@@ -946,8 +945,8 @@ def stream(
         results = sample(model, part, luck if complete else None, cfg, rng, roughness)
         short = metrics.shortfall(results, usual) * [data.asks(a) for a in part]  # a free sample is one raw draw
         for _ in range(cfg.tries - 1):
-            again = np.flatnonzero(short)
-            if not len(again):
+            again = np.flatnonzero(short).tolist()
+            if not again:
                 break
             # These share their luck, so that like requests get one length and run as one batch.
             luck = torch.rand(1, generator=rng, device=model.device).cpu().expand(len(again))
@@ -961,7 +960,7 @@ def stream(
 def affordable(model: DolfinAR, cfg: Config) -> int:
     """How many layouts this model samples in a few seconds."""
     work = sum(map(torch.numel, model.parameters())) * model.schema.slots * cfg.sample_steps
-    return 4000 if model.device.type == "cuda" else min(4000, max(25, 10**12 // work))
+    return 4000 if model.device.type == "cuda" else min(4000, max(25, 2**40 // work))
 
 
 def sample(
@@ -1034,7 +1033,7 @@ def evaluate(model: DolfinAR, dataset: data.Dataset, out: Path) -> None:
     columns = metrics.compare(samples, real, dataset.train if dataset.test else ())
     data.write_bytes(out / "metrics.json", metrics.as_json(columns).encode())
     title = "Against held-out layouts" if dataset.test else "Against training layouts: too few to hold any out"
-    data.say(metrics.table(title, columns))
+    data.say("\n".join([metrics.table(title, columns), *metrics.cautions(samples, real, dataset.train)]))
 
     if model.cfg.conditions:
         real = real[: count * 5 // 8]
@@ -1076,7 +1075,7 @@ def sample_command(words: Sequence[str]) -> None:
     args = parser.parse_args(words)
     data.check_out(args.out, args.given)
     model = load(args.checkpoint, args.device)
-    how = data.settings(args, Config)
+    how = data.settings(args, Config)  # the seed, and any SAMPLING flags
     requests, complete, roughness = data.read_requests(args)
     asked = data.check_requests(requests, model.schema, roughness > 0, model.cfg.conditions > 0)
     replace(model.cfg, **how)  # refuse senseless flags before making a folder
@@ -1084,7 +1083,7 @@ def sample_command(words: Sequence[str]) -> None:
     data.say(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {model.schema.name}")
     samples: list[data.Layout] = []
     try:
-        samples += stream(model, asked, complete, roughness=roughness, **{"seed": args.seed} | how)
+        samples += stream(model, asked, complete, roughness=roughness, **how)
     finally:  # on Ctrl-C, keep what is finished
         shown = {f"Generated, from {model.schema.name}": samples[:12]} if args.pictures else {}
         data.write_samples(out, samples, shown, labels=model.schema.labels)

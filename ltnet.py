@@ -794,8 +794,9 @@ def report(model: LTNet, dataset: data.Dataset, state: dict[str, Any], out: Path
 def load(path: str | Path | None = None, device: str | None = None) -> LTNet:
     """The model in a checkpoint; by default, the pretrained weights that have this file's name."""
     saved = data.read_checkpoint(path or Path(__file__).with_name("pretrained") / f"{NAME}.pt")
+    schema: dict[str, Any] = {"smallest": [0.01, 0.01]} | saved["schema"]  # format 1 lacks it, and had this floor
     with data.rebuilding(saved, NAME):
-        model = LTNet(Config(**saved["config"]), data.Schema(**saved["schema"]))
+        model = LTNet(Config(**saved["config"]), data.Schema(**schema))
         model.load_state_dict(saved["weights"])
     model.losses = list(map(float, saved.get("training", {}).get("losses", [])))
     return model.to(data.pick_device(device)).eval().requires_grad_(False)
@@ -819,7 +820,7 @@ FILLERS = {"a", "an", "the", "is", "are", "there", "and", "to"}
 
 
 def phrases(text: str, known: set[str]) -> Iterator[tuple[str, Sequence[str]]]:
-    """The longest known phrases in a text, each with the numbers of the objects that it names: "two dogs" are 1 and 2."""
+    """The longest known phrases in a text, each with the numbers of its objects: "two dogs" are 1 and 2."""
     pattern = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
     numbers = ""
     for phrase, plural, number, other in re.findall(
@@ -848,7 +849,8 @@ def parse_graph(text: str, model: LTNet) -> data.Layout:
     for k, (word, numbers) in enumerate(found):
         following = found[k + 1][0] if k + 1 < len(found) else ";"
         a_relation_follows = following in predicates and following not in things
-        if word in predicates and subjects and not expecting and following in things:
+        an_object_follows = not a_relation_follows and following not in ";,."
+        if word in predicates and subjects and not expecting and an_object_follows:
             predicate, expecting = predicates[word], True
         elif word in things:
             names = [(word, str(k) if word == "[mask]" else number) for number in numbers]  # each [MASK] is another
@@ -863,9 +865,8 @@ def parse_graph(text: str, model: LTNet) -> data.Layout:
         elif word in ";,.":
             subjects, predicate = [], ""
         else:
-            word = following if word in predicates and not found[k + 1][1] and following not in ";,." else word
-            known = f"Objects: {', '.join(model.schema.labels)}. Relations: {', '.join(model.words[model.first_predicate :])}"
-            raise data.Error(f"cannot read {word!r}: write objects, with a relation between them. {known}")
+            known = ", ".join(model.words[MASK + 1 :])
+            raise data.Error(f"cannot read {word!r} here: a relation goes between objects. The model knows: {known}")
     if not objects or any(s == o for s, _, o in relations):
         raise data.Error('write a graph like "cat left of dog", and number two of a kind: "dog#1 above dog#2"')
     return data.Layout([things[word] for word, _ in objects], relations=relations)
@@ -1076,7 +1077,7 @@ def sample_command(words: Sequence[str]) -> None:
         raise data.Error('give either --graph "person left of dog" or --given FILE')
     data.check_out(args.out, args.given)
     model = load(args.checkpoint, args.device)
-    how = data.settings(args, Config)
+    how = data.settings(args, Config)  # the seed, and any SAMPLING flags
     replace(model.cfg, **how)  # refuse senseless flags before making a folder
     data.say(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {model.schema.name}")
     if args.given:

@@ -40,6 +40,7 @@ class NotApplicable(data.Error):
 
 
 def need(count: int, *sets: Layouts) -> None:
+    """Give up on a score, with the reason, if a set is too small for it."""
     if min(map(len, sets)) < count:
         raise NotApplicable(f"needs at least {count} layout{'s' * (count > 1)} on each side")
 
@@ -72,10 +73,12 @@ def shared(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def area(a: np.ndarray) -> np.ndarray:
+    """Of (4, ...) boxes. An inverted box has none."""
     return a[2].clip(0) * a[3].clip(0)
 
 
 def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Intersection over union: 1 for equal boxes, and 0 for boxes that do not meet."""
     both = shared(a, b).prod(0)
     return both / (area(a) + area(b) - both + 1e-300)  # two empty boxes: 0, not 0 / 0
 
@@ -107,7 +110,7 @@ def overlap(layouts: Layouts) -> float:
 
 
 def collisions(layouts: Layouts) -> np.ndarray:
-    """(B, 2) for each layout, how many pairs of boxes *meet*, and how many *cross*: meet, with neither inside the other.
+    """(B, 2) how many pairs of each layout's boxes *meet*, and how many *cross*: meet, with neither inside the other.
 
     On a page, no boxes should meet. On a screen, a button lies inside its card, and only crossing is a fault.
     """
@@ -174,6 +177,7 @@ def cheapest(cost: np.ndarray) -> np.ndarray:
 
 
 def by_labels(layouts: Layouts) -> dict[tuple[str, ...], list[data.Layout]]:
+    """The layouts, grouped by their sorted lists of labels."""
     groups = defaultdict(list)
     for a in layouts:
         groups[tuple(sorted(map(data.fold, a.labels)))].append(a)
@@ -272,7 +276,7 @@ def frechet(a: np.ndarray, b: np.ndarray) -> float:
 
     def fit(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # mu and R
         mean = x.mean(0, float)
-        return mean, np.linalg.qr(x - mean, "r") / math.sqrt(len(x) - 1)
+        return mean, np.asarray(np.linalg.qr(x - mean, "r")) / math.sqrt(len(x) - 1)
 
     (mu_a, ra), (mu_b, rb) = fit(a), fit(b)
     spread = np.sum(ra**2) + np.sum(rb**2) - 2 * np.linalg.svdvals(ra @ rb.T).sum()
@@ -382,6 +386,7 @@ class FIDNet(nn.Module):
         return self.enc_transformer.core(h, src_key_padding_mask=F.pad(padding, (1, 0)))[:, 0]
 
     def loss(self, boxes: Tensor, labels: Tensor, padding: Tensor) -> Tensor:
+        """Three jobs, so that the feature must hold the whole layout: spot the jitter, name the boxes, place them."""
         jittered = (torch.arange(len(boxes)) % 2).float()
         boxes = boxes + 0.05 * jittered[:, None, None] * torch.randn_like(boxes)
         top = boxes[..., 1] - boxes[..., 3] / 2
@@ -666,14 +671,15 @@ def cautions(generated: Layouts, real: Layouts, train: Layouts) -> list[str]:
     notes = []
     for side, only in ("the scored layouts have", ours - theirs), ("the reference has", theirs - ours):
         if only:
-            notes.append(f"Only {side} these labels, which match nothing: {', '.join(sorted(only)[:20])}")
+            notes.append(f"Only {side} these labels, which match nothing: {', '.join(sorted(only)[:20])}.")
     trained_on = set(map(data.signature, train))
     if seen := sum(data.signature(a) in trained_on for a in real):
-        notes.append(f"{seen:,} of the {len(real):,} reference layouts are training layouts, which flatters a model")
+        notes.append(f"{seen:,} of the {len(real):,} reference layouts are training layouts, which flatters a model.")
     return notes
 
 
 def table(title: str, columns: Table, names: dict[str, tuple[str, str, int]] = SCORES) -> str:
+    """Columns of scores as text. A score that does not apply gets a footnote with the reason."""
     reasons: dict[str, int] = {}
 
     def cell(value: float | str | None, digits: int) -> str:
@@ -726,7 +732,7 @@ def main() -> None:
         source = data.read_checkpoint(run).get("training", {}).get("source") if run.exists() else None
         if source == str(Path(args.reference).absolute()) and not train:
             notes.append(
-                "The reference holds the model's training layouts, which flatters it (data.py writes the splits)"
+                "The reference holds the model's training layouts, which flatters it (data.py writes the splits)."
             )
     for source, layouts in (args.generated, generated), (args.reference, real):
         with data.optional():  # doubtful units get a warning, and are scored as they stand
@@ -737,11 +743,11 @@ def main() -> None:
         network = functools.cache(lambda: fid_features(real, args.fid_weights))  # trained only if a score can use it
         features = lambda layouts: network()(layouts)  # noqa: E731
         ours = "a small network trained here on the reference, and does not compare with published figures"
-        notes.append(f"Layout FID is from {args.fid_weights or ours}")
+        notes.append(f"Layout FID is from {args.fid_weights or ours}.")
     columns = compare(generated, real, train, features)
     data.say(as_json(columns) if args.json else table(f"Against {name}", columns))
     for text in notes:
-        (data.note if args.json else data.say)(text + ".")
+        (data.note if args.json else data.say)(text)
 
 
 if __name__ == "__main__":

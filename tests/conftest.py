@@ -16,6 +16,7 @@ TINY = {
     "dolfin_ar": "--layers 2 --causal-layers 1 --width 16 --batch 8 --sample-steps 2",
     "ltnet": "--layers 1 --width 16 --batch 8 --pretrain 0.2",
 }
+SMALL = {"layers": 2, "width": 16, "batch": 8, "steps": 3}  # the same, for train()
 torch.set_num_threads(1)
 
 
@@ -77,7 +78,8 @@ def random_layout(rng, n, labels="abc"):
 
 
 def schema(labels="abc", slots=4, lines=False):
-    return data.Schema("test", list(labels), [], slots, lines, [[50, 50], [100, 100], [200, 200]])
+    frames = [[100, height, n, 1] for height in (100, 200) for n in range(1, slots + 1)]
+    return data.Schema("test", list(labels), [], slots, lines, [[50, 50], [100, 100], [200, 200]], frames)
 
 
 def shake(model):

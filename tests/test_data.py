@@ -1,6 +1,7 @@
 import hashlib
 import json
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -32,13 +33,16 @@ def records(layouts):
 
 @pytest.mark.parametrize(
     "record",
-    [GOOD | {"relations": [[0, "über", 1]]}, {"id": "w", "width": 5.5, "height": 4, "lines": [[0.1, 1, 2, 3]]}],
+    [
+        GOOD | {"relations": [[0, "über", 1]], "Note": {"a": [1]}},
+        {"id": "w", "width": 5.5, "height": 4, "lines": [[0.1, 1, 2, 3]]},
+    ],
 )
 def test_round_trip(record):
     assert records(data.read(save("a.jsonl", record))) == [record]
 
 
-@pytest.mark.parametrize(("name", "record"), [("a.jsonl", GOOD), ("A.JSONL", GOOD | {"extra": {}}), ("a.JSON", COCO)])
+@pytest.mark.parametrize(("name", "record"), [("a.jsonl", GOOD), ("A.JSONL", GOOD), ("a.JSON", COCO)])
 @pytest.mark.parametrize("change", ["bom", "crlf", "blank", "keys"])
 def test_files_as_people_save_them(name, record, change):
     text = json.dumps(record, ensure_ascii=False)
@@ -67,7 +71,7 @@ def test_files_as_people_save_them(name, record, change):
         ({"relations": [[-1, "on", 0]]}, "indices from 0 to 1"),
         ({"width": 0}, "above 0"),
         ({"labels": ["a"] * 2001}, "limit is 2,000"),
-        ('{"width": 1, "boxes": [], "labels": []}', "'height' is missing"),
+        ('{"width": 1, "boxes": [[0, 0, 1, 1]], "labels": ["a"]}', "'height' is missing"),
         ('{"width": 1, "height": 1, "lines": []}', "either boxes or lines"),
         ('{"id": "\udce9"}', "not UTF-8"),
     ],
@@ -82,7 +86,6 @@ def test_bad_lines_are_named(line, message):
 def test_bad_files_are_named():
     save("empty.jsonl")
     save("orphan.json", COCO | {"categories": []})
-    save("lines.json", GOOD, GOOD)
     save("text.pt", GOOD)
     save("unit.jsonl", GOOD | {"boxes": [[0.1, 0.1, 0.5, 0.5]] * 2})
     save("corner.jsonl", GOOD | {"boxes": [[50, 20, 70, 60], [60, 150, 90, 190]]})
@@ -90,8 +93,7 @@ def test_bad_files_are_named():
     for name, message in {
         "empty.jsonl": "no layouts",
         "missing.jsonl": "no such",
-        "orphan.json": "annotation 1",
-        "lines.json": r"\.jsonl",
+        "orphan.json": "category 3 is not listed",
         "text.pt": "not the kind",
         "unit.jsonl": "normalised",
         "corner.jsonl": "corners",
@@ -107,11 +109,11 @@ def test_bad_files_are_named():
 
 
 def test_every_drop_is_counted():
-    faulty = {"boxes": [[0, 0, 0, 5], [1, 1, 5, 5], [90, 0, 20, 5], [2, 2, 5, 5]], "labels": ["x", "É ", "x", "é"]}
+    faulty = {"boxes": [[0, 0, 0, 5], [1, 1, 5, 5], [190, 0, 20, 5], [2, 2, 5, 5]], "labels": ["x", "É ", "x", "é"]}
     faulty |= {"relations": [[1, "on", 3], [0, "on", 1]]}
     long = {"boxes": [[1, 1, 2, 2]] * 300, "labels": ["é"] * 300}
     dataset = data.load(save("a.jsonl", GOOD, GOOD | faulty, GOOD | long, GOOD | {"boxes": [], "labels": []}))
-    for text in "1 elements that are empty", "1 elements that are off", "1 layouts with more", "1 empty", "'É ' as 'é'":
+    for text in "2 elements that are empty", "1 layouts with more", "1 empty", "'É ' as 'é'":
         assert text in dataset.report
     assert (dataset.schema.labels, dataset.schema.slots, dataset.train[1].relations) == (
         ["é", "標題"],
@@ -123,7 +125,8 @@ def test_every_drop_is_counted():
 
 def test_splits_are_stable_and_disjoint():
     layouts = make("scenes", 1000)
-    whole, part = ({s: {a.id for a in p} for s, p in data.split({"all": x}).items()} for x in (layouts, layouts[::-3]))
+    splits = (data.split({"train": x}, Counter()) for x in (layouts, layouts[::-3]))
+    whole, part = ({s: {a.id for a in p} for s, p in split.items()} for split in splits)
     assert all(part[s] <= whole[s] for s in whole) and sum(map(len, whole.values())) == 1000
     assert [len(whole[s]) / 1000 for s in ("train", "val", "test")] == pytest.approx([0.85, 0.05, 0.1], abs=0.025)
 
@@ -140,7 +143,7 @@ def test_a_folder_keeps_its_own_splits():
 def test_built_in_sets_are_clean_seeded_and_labelled(name):
     dataset = data.load(name)
     assert "synthetic" in dataset.schema.name and "dropped" not in dataset.report
-    assert data.fingerprint(dataset.raw[:50]) == data.fingerprint(data.fetch(name)[1]["all"][:50])
+    assert data.fingerprint(dataset.raw[:50]) == data.fingerprint(data.fetch(name)[1]["train"][:50])
     assert name != "synthetic" or metrics.overlap(dataset.raw) == 0
 
 
@@ -161,7 +164,9 @@ def test_download(served, monkeypatch):
         monkeypatch.setattr(data, "SAMPLE_SHA256", hashlib.sha256(content).hexdigest())
         monkeypatch.setattr(data, "read", Path.read_bytes)
         if served == "whole":  # the server answers once, so the second call must not ask again
-            assert data.fetch("publaynet") == data.fetch("publaynet") and data.fetch("publaynet")[1] == {"all": content}
+            assert data.fetch("publaynet") == data.fetch("publaynet") and data.fetch("publaynet")[1] == {
+                "train": content
+            }
         else:
             with pytest.raises(data.Error, match="cut short or is another file"):
                 data.fetch("publaynet")
@@ -171,7 +176,7 @@ def test_download(served, monkeypatch):
 def test_no_network():
     done = python("dolfin.py", "--dataset", "publaynet")  # through a proxy on loopback that is not there
     assert done.returncode == 1 and "Traceback" not in done.stderr and not Path("runs").exists()
-    assert str(Path("home/publaynet/sample.pt")) in done.stderr and "`python dolfin.py` needs no" in done.stderr
+    assert str(Path("home/publaynet/sample.pt")) in done.stderr and "nothing is downloaded" in done.stderr
 
 
 def test_publaynet_readers(shared):
@@ -187,7 +192,7 @@ def test_publaynet_readers(shared):
 def test_warping_keeps_pages_tidy():
     layouts, of = make("synthetic", 100), schema(data.PUBLAYNET, 16)
     rows = data.to_rows(layouts, of)
-    warped = data.augment(rows, 0.4, False, torch.Generator().manual_seed(0))
+    warped = dolfin.augment(rows, 0.4, False, torch.Generator().manual_seed(0))
     assert (warped - rows).nan_to_num().abs().max() > 0.05 and warped[..., :4].nan_to_num().min() >= 0
     assert torch.equal(*(x[:, 1:, 0] == x[:, :-1, 0] for x in (rows, warped)))
     assert metrics.overlap(data.from_rows(warped, of)) == 0
@@ -212,7 +217,7 @@ def test_order_ignores_how_elements_were_listed():
     for what in "labels", "sizes", "boxes":
         layouts = data.keep([random_layout(rng, 6) for _ in range(50)], what)
         rows = [data.to_rows(x, of) for x in (layouts, [a.select(rng.permutation(6).tolist()) for a in layouts])]
-        assert torch.equal(*(x.take_along_dim(data.order(x), 1).nan_to_num(-1) for x in rows))
+        assert torch.equal(*(x.take_along_dim(dolfin.order(x), 1).nan_to_num(-1) for x in rows))
 
 
 def test_labels_stay_text_in_pictures():

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import random
 import re
 import shlex
 import shutil
@@ -12,20 +13,28 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ROOT, TINY, make
+import torch
+from conftest import ROOT, TINY, make, python, shake
 from matplotlib.image import imsave
 
 import ablate
 import benchmark
 import data
+import first_diffusion
 import image_fid
+import images
+import metrics
+import notebook
 import pictures
+import table
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.fixture
 def stand_ins():
+    Path("pretrained").symlink_to(ROOT / "pretrained")
+    data.write("home/vrd/train.jsonl", make("scenes", 60))
     data.write("home/publaynet/train.jsonl", make("synthetic", 150))
     data.write("home/coco/train.jsonl", make("scenes", 60))
 
@@ -40,6 +49,8 @@ def test_page(page, command, stand_ins):
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "jsonl":
             Path("my.jsonl").write_text(block)
+        elif language == "python" and page.name == "diffusion.md":  # its training, on a tiny budget
+            exec(re.sub(r"steps=\d+", "steps=3", block), names)
         elif language == "python":
             exec(block, names)
         for line in re.findall(r"\bpython (\S+\.py.*)", block) if language == "sh" else []:
@@ -47,43 +58,134 @@ def test_page(page, command, stand_ins):
             name = Path(script).stem
             if name in TINY and "sample" not in args:
                 args += [*TINY[name].split(), "--minutes", "0", "--steps", "2"]
-            assert command(importlib.import_module(name), "", *args)
+            if name in ("table", "first_diffusion"):
+                args += ["--steps", "2"] if name != "table" else ["--seeds", "1", "-n", "10", "--no-fid"]
+            if name != "images":  # which needs weights of several GB
+                assert command(importlib.import_module(name), "", *args)
 
 
 def test_the_exercises_edit_lines_that_exist():
     edits = re.findall(r"```diff\n-(.*)\n", (ROOT / "docs/diffusion.md").read_text("utf-8"))
-    assert len(edits) == 5 and all((ROOT / "dolfin.py").read_text("utf-8").count(edit.strip()) == 1 for edit in edits)
+    code = "".join((ROOT / name).read_text("utf-8") for name in ("dolfin.py", "examples/first_diffusion.py"))
+    assert len(edits) == 5 and all(code.count(edit.strip()) == 1 for edit in edits)
 
 
-def test_ablations(command, stand_ins, monkeypatch):
+def test_the_notebook_is_the_lesson():
+    assert (ROOT / "docs/diffusion.ipynb").read_text("utf-8") == notebook.notebook(
+        (ROOT / "docs/diffusion.md").read_text("utf-8")
+    ), "run tools/notebook.py"
+
+
+def test_the_first_diffusion_learns_its_pages():
+    random.seed(0)
+    torch.manual_seed(0)
+    model = first_diffusion.Denoiser()
+    first_diffusion.train(model, torch.stack([first_diffusion.toy_page() for _ in range(500)]), 500)
+    pages = (first_diffusion.sample(model, 200) + 1) / 2
+    two_columns = pages[:, 3, 4:].argmax(-1) != 0
+    assert 0.3 < two_columns.float().mean() < 0.7 and (pages[:, 0, 4:].argmax(-1) == 1).float().mean() > 0.95
+    assert (pages[:, 1, 2] - torch.where(two_columns, 0.37, 0.8)).abs().median() < 0.04  # the figure's width suits it
+
+
+@pytest.mark.parametrize(("name", "shows"), [("guidance", "weight 4"), ("one_more_number", "correlation")])
+def test_forks(name, shows, pages):
+    done = python(f"examples/{name}.py", *f"--dataset {pages} --steps 2 {TINY['dolfin']}".split())
+    assert shows in done.stdout, done.stderr
+
+
+def test_ablations(command, stand_ins):
     for _, rows in ablate.STUDIES.values():
         settings = set()
         for line in rows.values():
-            monkeypatch.setattr(sys, "argv", line.split())
-            module = importlib.import_module(Path(sys.argv[0]).stem.replace("latent", "dolfin"))
-            settings.add((sys.argv[0], repr(module.begin(data.arguments(None, module.Config, []))[0].cfg)))
+            script, *words = line.split()
+            module = importlib.import_module("dolfin" if "/" in script else Path(script).stem)
+            args = data.flags(None, module.Config).parse_args(words)
+            preset = module.PAPER if args.preset == "paper" else {}
+            settings.add((script, module.Config(**preset | data.settings(args, module.Config))))
         assert len(settings) == len(rows)  # every row is accepted, and differs from the others
     assert ablate.cell([1.0, 2.0, 3.0]) == "2.00 ± 1.00" and ablate.cell([0.25]) == "0.250"
-    assert "| MLP latents |" in command(ablate, f"latent --out study --steps 2 {TINY['dolfin']}")
-    assert Path("study/latent.png").exists()
-    with pytest.raises(data.Error, match="does not save its autoencoder"):
-        command(importlib.import_module("latent"), "sample")
+    for study, row in ("latent", "MLP latents"), ("flow", "Flow matching"):
+        assert f"| {row} |" in command(ablate, f"{study} --out {study} --steps 2 {TINY['dolfin']}")
+        assert Path(f"{study}/{study}.png").exists()
+    assert data.read_checkpoint("flow/1-0")["model"] == "flow_matching"
+
+
+def test_the_field_s_table(command, stand_ins):
+    out = command(table, "--seeds 2 -n 20 --no-fid --out table")
+    reference = data.read("table/reference.jsonl")
+    assert [a.id for a in reference] == [a.id for a in data.load("publaynet").test]
+    scores = [100 * metrics.overlap(data.read(f"table/samples-sizes-{seed}.jsonl")) for seed in (0, 1)]
+    assert f"{np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f}" in out.split("| sizes |")[1].splitlines()[0]
+    assert "takes 16 elements, and the protocol 25" in out and len(list(Path("table").glob("samples-*"))) == 10
+
+
+def test_what_the_image_pipelines_are_given(command, monkeypatch, pages):
+    given = images.condition(data.Layout(["cat"], [[10, 20, 30, 40]], 100, 200), 512)
+    assert (given["width"], given["height"], given["gligen_phrases"]) == (256, 512, ["cat"])
+    assert given["gligen_boxes"][0] == pytest.approx([0.1, 0.1, 0.4, 0.3])
+    assert images.condition(make("rooms", 1)[0], 64)["image"].shape == (1, 3, 64, 64)
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    with pytest.raises(data.Error, match="pip install diffusers"):
+        command(images, pages)
+
+
+@pytest.mark.parametrize("kind", ["rooms", "scenes"])
+def test_images_from_tiny_random_pipelines(kind, command):
+    diffusers, transformers = (pytest.importorskip(name) for name in ("diffusers", "transformers"))
+    torch.manual_seed(0)
+    sizes = dict(block_out_channels=(8, 16), norm_num_groups=4, layers_per_block=1)
+    blocks = dict(down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"), cross_attention_dim=16, **sizes)
+    unet = diffusers.UNet2DConditionModel(
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        attention_type="default" if kind == "rooms" else "gated",
+        attention_head_dim=2,
+        **blocks,
+    )
+    for name, weight in unet.named_parameters():
+        if "alpha" in name:  # GLIGEN's gates start closed
+            weight.data.fill_(1)
+    control = diffusers.ControlNetModel(conditioning_embedding_out_channels=(4, 8), attention_head_dim=2, **blocks)
+    shake(control).save_pretrained("control")
+    Path("vocab.json").write_text(json.dumps({"<|startoftext|>": 0, "<|endoftext|>": 1, "a</w>": 2}))
+    Path("merges.txt").write_text("#version: 0.2\n")
+    text = dict(vocab_size=3, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    pipeline = diffusers.StableDiffusionPipeline if kind == "rooms" else diffusers.StableDiffusionGLIGENPipeline
+    pipeline(
+        vae=diffusers.AutoencoderKL(
+            down_block_types=("DownEncoderBlock2D",) * 2, up_block_types=("UpDecoderBlock2D",) * 2, **sizes
+        ),
+        text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(bos_token_id=0, eos_token_id=1, **text)),
+        tokenizer=transformers.CLIPTokenizer("vocab.json", "merges.txt", model_max_length=77),
+        unet=unet,
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained("tiny")
+    painted = []
+    for i, layout in enumerate([0, 0, 1]):
+        data.write("a.jsonl", [make(kind, 2)[layout]])
+        command(images, f"a.jsonl --model tiny --controlnet control --side 64 --steps 4 --out out{i}")
+        painted.append(Path(f"out{i}/00001.png").read_bytes())
+    assert painted[0] == painted[1] != painted[2]  # at one seed, the layout alone decides the picture
 
 
 def test_the_manual_s_pictures_are_drawn_again(command, stand_ins):
     command(pictures, "pretrained --out new")
     command(pictures, f"learning --out new --steps 31 {TINY['dolfin']}")
     drawn = {f.name for f in Path("new").iterdir()}
-    assert len(drawn) == 7 and drawn <= {f.name for f in (ROOT / "docs").iterdir()}
+    assert len(drawn) == 8 and drawn <= {f.name for f in (ROOT / "docs").iterdir()}
 
 
 def test_benchmark(command, stand_ins, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setattr(benchmark, "seconds", lambda job, budget=0, timed=benchmark.seconds: timed(job, 1e-9))
-    benchmark.measure_model("dolfin", ["--preset", "fast", "--dataset", "publaynet", *TINY["dolfin"].split()])
+    benchmark.measure_model("dolfin", "publaynet", "fast", {"layers": 1, "width": 16, "minutes": 0.05})
     benchmark.measure_scores("publaynet", 2)
     speed, scoring = capsys.readouterr().out.splitlines()
     assert speed.startswith("| dolfin | fast |") and scoring.startswith("| 300 |") and scoring.count(" s |") == 9
+    found = command(benchmark, "requests quality -n 10 --graphs pretrained/ltnet_publaynet.pt")
+    assert found.count("| Relations |") == 2 and "Clean" in found
     command(importlib.import_module("dolfin"), f"--dataset publaynet --steps 2 --out run {TINY['dolfin']}")
     assert (
         command(benchmark, "steps -n 10 --checkpoint run --out plots").count("DDPM") == 5
@@ -106,12 +208,14 @@ def test_rendered_fid(command, monkeypatch, pages):
 
 def test_the_installed_package(pages):
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "docs"))
+    Path("source/my_fork.py").touch()
     pip = [
         sys.executable,
         *"-m pip install -q --no-deps --no-index --no-build-isolation --target site ./source".split(),
     ]
     subprocess.run(pip, check=True)
     assert {f.name.split("-")[0] for f in Path("site").iterdir()} == {"bin", "minlayout"}
+    assert {f.stem for f in Path("site/minlayout").glob("*.py")} == {"data", "metrics", *TINY}
     lines = ["dolfin sample", "dolfin-ar sample", "ltnet sample --graph cat"]
     for line in *lines, f"dolfin --dataset {pages} --steps 2 --out run {TINY['dolfin']}":
         subprocess.run(f"site/bin/{line}".split(), env=os.environ | {"PYTHONPATH": "site"}, check=True)

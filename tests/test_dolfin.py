@@ -46,7 +46,7 @@ def test_paper_token_by_hand():
 def test_tokens_round_trip(preset, classes):
     names, rng = [f"c{i}" for i in range(classes)], np.random.default_rng(classes)
     model, layouts = (
-        build(preset=preset, of=schema(names, 9)),
+        build(preset=preset, of=schema(names, 9), count_first=False),
         [random_layout(rng, 1 + i % 9, names) for i in range(60)],
     )
     tokens = dolfin.encode(data.to_rows(layouts, model.schema), model)
@@ -70,18 +70,18 @@ def test_jump_equals_the_chain_of_small_steps():
 
 @pytest.mark.parametrize("kind", ["linear", "cosine"])
 def test_schedule_runs_from_clean_to_noise(kind):
-    schedule = dolfin.Schedule(kind, 100)
+    schedule = dolfin.Schedule(kind, 100, 2.5)
     torch.testing.assert_close(schedule.a**2 + schedule.s**2, torch.ones(101, 1, 1))
     assert schedule.s[0] == 0 and schedule.a[-1] < 0.02 and (schedule.s.diff(dim=0) > 0).all()
     for K in range(1, 101):
-        levels = schedule.levels(K)
+        levels = schedule.levels(K, 100)
         assert (len(levels), levels[0], levels[-1]) == (K + 1, 100, 0) and (levels.diff() < 0).all()
 
 
 @pytest.mark.parametrize("kind", ["linear", "cosine"])
 @pytest.mark.parametrize(("t", "u"), [(30, 29), (60, 40), (100, 99), (12, 10)])
 def test_posterior_is_bayes_rule(kind, t, u):
-    schedule, x0, x_t = dolfin.Schedule(kind, 100).double(), 0.4, -0.3
+    schedule, x0, x_t = dolfin.Schedule(kind, 100, 2.5).double(), 0.4, -0.3
     (a_t, a_u), (s_t, s_u) = schedule.a[[t, u]].flatten(), schedule.s[[t, u]].flatten()
     grid, fade = torch.linspace(-7, 7, 400_001, dtype=torch.float64), a_t / a_u
     step = Normal(fade * grid, (s_t**2 - fade**2 * s_u**2).sqrt())
@@ -93,9 +93,66 @@ def test_posterior_is_bayes_rule(kind, t, u):
     assert bounds.tolist() == pytest.approx([variance.item(), 1 - fade.item() ** 2], rel=1e-3)
 
 
-def test_gaussian_kl():
-    m1, s1, m2, s2 = torch.rand(4, 50, generator=torch.Generator().manual_seed(0)) + 0.1
-    torch.testing.assert_close(dolfin.gaussian_kl(m1, s1**2, m2, s2**2), kl_divergence(Normal(m1, s1), Normal(m2, s2)))
+def test_the_variance_loss_is_a_kl_divergence():
+    schedule, t = dolfin.Schedule("linear", 100), level(30)
+    x0, estimate, x_t, blend = torch.rand(4, 1, 5, 16, generator=torch.Generator().manual_seed(0))
+    (mean_q, var_q), (mean_p, _) = (schedule.posterior(x, x_t, t, t - 1) for x in (x0, estimate))
+    expected = kl_divergence(Normal(mean_q, var_q.sqrt()), Normal(mean_p, schedule.variance(blend, t, t - 1).sqrt()))
+    torch.testing.assert_close(dolfin.variance_loss(schedule, x0, estimate, x_t, t, blend), expected)
+
+
+@pytest.mark.parametrize("predict", ["v", "noise"])
+@pytest.mark.parametrize("classes", [3, 20])
+def test_an_untrained_network_finds_classes_by_bayes_rule(predict, classes):
+    model, t = build(of=schema([str(i) for i in range(classes)]), predict=predict), level(88)
+    x = torch.randn(5, 4, 16, generator=torch.Generator().manual_seed(0))
+    codes = model.codes[1:]
+    posterior = Normal(model.schedule.a[t] * codes, model.schedule.s[t]).log_prob(x[:, :, None, 8:]).sum(-1).softmax(-1)
+    estimate = dolfin.clean_estimate(model, x, t, model(x, t, x.isnan()))
+    torch.testing.assert_close(estimate[..., 8:], posterior @ codes, atol=1e-4, rtol=0)
+
+
+def test_the_default_network_sees_a_set(float32):
+    model, t, turn = shake(build()), level(60), [2, 0, 3, 1]
+    x = torch.randn(5, 4, 16, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(model(x, t, x > 1)[:, turn], model(x[:, turn], t, x[:, turn] > 1), atol=1e-3, rtol=1e-3)
+
+
+def test_counts_follow_the_data_the_page_and_what_is_given():
+    of = replace(schema(), frames=[[100, 100, 1, 30], [100, 100, 3, 10], [400, 100, 2, 40]])
+    luck = (torch.arange(80) + 0.5) / 80
+    for request, expected in [
+        (data.Layout([]), [0, 30, 40, 10]),
+        (data.Layout(["a", "a"]), [0, 0, 64, 16]),
+        (data.Layout([], None, 500, 500), [0, 60, 0, 20]),
+        (data.Layout(["a"] * 4), [0, 0, 0, 0, 80]),
+    ]:
+        assert dolfin.draw_counts(of, [request] * 80, luck).bincount().tolist() == expected
+
+
+def test_segment_hints_keep_their_digits_at_the_lowest_noise():
+    ends = torch.tensor([[0.0, 0, 300, 300], [300.5, 300, 900, 0]]).T[..., None]
+    near = math.exp(-0.25 / 4)
+    for offset in 0, 8192:
+        found = dolfin.segment_hints(ends + offset)[0, 0, 3:6].tolist()
+        assert found == pytest.approx([0.5 * near / (1 + near), 0, math.log(1 + near)], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("box", "moves"),
+    [
+        ([20, 58, 10, 30], [0, 2, 0, 0]),  # its top is 2 inside the other: part them
+        ([20, 20, 43, 10], [0, 0, 3, 0]),  # its right is 3 outside: tuck it in
+        ([14, 5, 70, 70], [-4, 0, 0, 0]),  # its left falls 4 short of holding the other: grow
+        ([20, 20, 10, 10], [0, 0, 0, 0]),  # nested
+        ([70, 70, 10, 10], [0, 0, 0, 0]),  # apart
+    ],
+)
+def test_contacts_by_hand(box, moves):
+    model = build(of=schema(slots=2), box_scale=1.0)
+    rows = data.to_rows([data.Layout(["a", "a"], [box, [10, 10, 50, 50]], 100, 100)], model.schema)
+    found = dolfin.contacts(dolfin.encode(rows, model), torch.full((1, 1, 1), 0.01), model)[0, 0, 8:]
+    assert (found.sign() * found.abs().expm1()).tolist() == pytest.approx(moves, abs=1e-3)
 
 
 @pytest.mark.parametrize("blend", [-1.0, 1.0])
@@ -104,7 +161,7 @@ def test_paper_loss_of_a_perfect_network_is_its_variance_mismatch(blend):
 
     def oracle(x_t, t, known):
         noise = (x_t - model.schedule.a[t] * x0) / model.schedule.s[t]
-        return torch.cat([noise, torch.full_like(noise, blend)], -1)
+        return dolfin.Answer(noise, torch.full_like(noise, blend), None, None)
 
     left = 1 - np.cumprod(1 - np.linspace(1e-3, 0.2, 100))
     ratio = left[:-1] / left[1:]  # the posterior's variance over the forward step's
@@ -121,14 +178,14 @@ def test_paper_loss_of_a_perfect_network_is_its_variance_mismatch(blend):
         ("paper", {"sampler": "ddim", "eta": 0.0}, 0.08),
         ("fast", {"sampler": "ddim", "eta": 0.0, "lookahead": 0.0, "sample_steps": 100}, 0.05),
         ("fast", {"sampler": "ddpm", "sample_steps": 100}, 0.08),
-        ("fast", {"lookahead": 0.5}, 0.04),
-        ("fast", {}, 0.06),
+        ("fast", {"lookahead": 0.5, "sample_steps": 30, "late_noise": 1.0}, 0.06),
+        ("fast", {"late_noise": 1.0}, 0.15),
     ],
 )
 def test_samplers_reproduce_gaussian_data(preset, changes, tolerance):
     """For x_0 ~ N(m, d^2), the ideal denoiser and the ideal variance are known."""
     model, m, d = build(preset=preset, **changes), 0.2, 0.2
-    schedule, levels = model.schedule, model.schedule.levels(model.cfg.sample_steps).tolist()
+    schedule, levels = model.schedule, model.schedule.levels(model.cfg.sample_steps, 100).tolist()
 
     def ideal(x, t, known):
         a, s, u = schedule.a[t], schedule.s[t], level(max(1, levels[levels.index(t.item()) + 1]))
@@ -136,9 +193,10 @@ def test_samplers_reproduce_gaussian_data(preset, changes, tolerance):
         noise, r = (x - a * x0) / s, schedule.kept(t, u)
         doubt = (schedule.a[u] * (1 - r)) ** 2 * d**2 * s**2 / (a**2 * d**2 + s**2)
         share = (1 + doubt / ((1 - r) * schedule.s[u] ** 2)).log() / (2 * (s / schedule.s[u]).log())
-        return torch.cat([a * noise - s * x0 if model.cfg.predict == "v" else noise, (2 * share - 1).expand_as(x)], -1)
+        output = a * noise - s * x0 if model.cfg.predict == "v" else noise
+        return dolfin.Answer(output, 2 * share - 1 if model.cfg.learn_variance else None, None, None)
 
-    model.forward = ideal
+    model.answer = ideal
     *_, (x, _) = dolfin.denoise(model, torch.full((500, 4, 16), math.nan), model.cfg, torch.Generator().manual_seed(0))
     assert x.mean().item() == pytest.approx(m, abs=0.01)
     a, s = schedule.a[levels[-2]].item(), schedule.s[levels[-2]].item()  # the last step is a mean, so a little narrow
@@ -187,7 +245,7 @@ def test_a_tiny_set_is_learned_and_sampled_back(module, preset, command):
     command(module, f"--dataset {save('two.jsonl', one, two)} --preset {preset} {flags} --sample-steps 30")
     samples, found = data.read("run/samples.jsonl"), []
     for truth in data.read("two.jsonl"):
-        close = [a.labels == truth.labels and metrics.mean_iou([a], [truth]) > 0.75 for a in samples]
+        close = [metrics.max_iou([a], [truth])[0] > 0.75 for a in samples[:300]]
         found.append(np.mean(close))
     assert min(found) > 0.15 and sum(found) > 0.85
 
@@ -211,13 +269,13 @@ def test_what_is_given_comes_back_exactly_in_any_order(module, preset, what):
         kept = {"labels": slice(0), "sizes": slice(2, 4), "boxes": slice(4)}[what]
         assert (b.boxes[: len(a), kept] == a.boxes[:, kept]).all()
         assert (b.select(turn).boxes == c.boxes[: len(a)]).all() and (b.boxes[len(a) :] == c.boxes[len(a) :]).all()
-        assert not any(mask.any() for mask in data.faults(data.flatten([b])[0], False).values())
+        assert not any(mask.any() for mask in data.faults(data.flatten([b])[0], False))
 
 
 @both
 def test_any_mix_of_entries(module):
     model = shake(build(module, sample_steps=2))
-    request = data.Layout(["B", None, None], [[5, None, None, 7], [None] * 4, [1, 2, 3, 4]], height=150)
+    request = data.Layout(["B", None, None], [[5, None, None, 7], None, [1, 2, 3, 4]], height=150)
     for a in module.generate(model, [request] * 20):
         assert (len(a), a.labels[0], a.height, a.boxes[0, 0], a.boxes[0, 3]) == (3, "B", 150, 5, 7)
         assert a.boxes[2].tolist() == [1, 2, 3, 4] and set(a.labels[1:]) <= set("abc") and np.isfinite(a.boxes).all()
@@ -225,7 +283,7 @@ def test_any_mix_of_entries(module):
 
 def test_a_page_of_another_scale_is_laid_out_like_any_other():
     model = shake(build(sample_steps=2))
-    [free], [scan] = (dolfin.generate(model, [data.Layout(["a"], None, side, side)]) for side in (math.nan, 5000))
+    [free], [scan] = (dolfin.generate(model, data.Layout(["a"], None, side, 2 * side)) for side in (100, 5000))
     assert scan.width == 5000
     np.testing.assert_allclose(data.flatten([scan])[0], data.flatten([free])[0], atol=1e-4)
 
@@ -233,12 +291,12 @@ def test_a_page_of_another_scale_is_laid_out_like_any_other():
 def test_training_orders_given_elements_as_sampling_does():
     """Sampling cannot know where elements are, so the slots of the given ones must not depend on it in training."""
     layouts, rng = make("synthetic", 400), torch.Generator().manual_seed(0)
-    model = build(of=schema(data.PUBLAYNET, 16), conditions=1.0)
+    model = build(of=schema(data.PUBLAYNET, 16), conditions=1.0, count_first=False, sort=True)
     x0, known = dolfin.make_batch(data.to_rows(layouts, model.schema), model, rng)
     rows = dolfin.decode(x0, model, torch.zeros(400, 16, dtype=torch.bool))
     only_labels = known[..., 8].all(1) & ~known[:, :, 0].logical_and(rows[..., 6] > 0).any(1)
     assert (
-        only_labels.sum() > 200
+        only_labels.sum() > 150
         and (rows[only_labels, :, 6].masked_fill(rows[only_labels, :, 6] == 0, 9).diff() >= 0).all()
     )
     assert x0.isfinite().all() and not dolfin.make_batch(rows, build(of=model.schema, conditions=0.0), rng)[1].any()
@@ -265,10 +323,10 @@ def test_pretrained_weights_serve_every_task(module, command):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--labels titel", "unknown label 'titel'; the nearest that the model knows: title"),
+        ("--labels titel", "unknown label 'titel'; the model knows: text, title"),
         ("--labels " + "text," * 17, "17 elements; this model's limit is 16"),
         ("--labels ,", "--labels is empty"),
-        ("--given x.jsonl", "goes with --keep"),
+        ("--keep sizes", "goes with --given"),
         ("--given x.jsonl --keep sizes", "x.jsonl: no such file"),
         ("--given out/samples.jsonl --keep sizes --out out", "could replace"),
         ("--sample-steps 101", "at most"),

@@ -1,12 +1,11 @@
 """The one-pass training and the cached sampling must equal the paper's literal loops."""
 
-import inspect
+from dataclasses import replace
 
 import pytest
 import torch
 from conftest import schema, shake
 
-import dolfin
 import dolfin_ar
 
 N = 5
@@ -57,25 +56,18 @@ def test_an_element_sees_the_noise_of_earlier_elements_only(case):
         assert (gradient.abs().sum((0, 2)) > 0).tolist() == [j < i for j in range(N)]
 
 
-def test_only_the_paper_feeds_back_at_high_noise(case):
+@pytest.mark.parametrize("below", [0.5, 1.0])
+def test_feedback_at_high_noise(case, below):
     model, x, _, known, noise = case
+    model.cfg = replace(model.cfg, feedback_below=below)
     same = torch.equal(*(model(x, torch.tensor([100]), known, n) for n in (noise, -noise)))
     assert same == (model.cfg.feedback_below < 1)
 
 
 def test_with_nothing_to_feed_back_one_pass_equals_the_turns(case):
     model, x, _, known, noise = case
-    model.cfg.feedback_below, t = 0.5, torch.tensor([100])
+    model.cfg, t = replace(model.cfg, feedback_below=0.5), torch.tensor([100])
     limit = torch.tensor([model.cfg.box_scale] * 4 + [1.0] * 12)
     estimate = dolfin_ar.clean_estimate(model, x, t, model(x, t, known, noise)).clamp(-limit, limit)
     turns = dolfin_ar.predict(model, x, t, known, limit)
     torch.testing.assert_close(estimate, turns, atol=1e-3, rtol=1e-3)
-
-
-SHARED = "class_codes encode boxes_of decode hints segment_hints make_batch ddim_step generate trajectory Muon train"
-
-
-@pytest.mark.parametrize("name", SHARED.split())
-def test_what_the_two_files_repeat_is_word_for_word(name):
-    ours, theirs = (inspect.getsource(getattr(module, name)) for module in (dolfin, dolfin_ar))
-    assert ours.split() == theirs.replace("DolfinAR", "Dolfin").split()

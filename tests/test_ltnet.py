@@ -89,7 +89,7 @@ def test_padding_and_given_boxes_change_nothing(float32):
     for a, b in zip(graphs, together, strict=True):
         [alone] = ltnet.generate(model, [data.Layout(a.labels, relations=a.relations)], temperature=0)
         np.testing.assert_allclose(alone.boxes, b.boxes, atol=0.01)
-    assert not any(mask.any() for mask in data.faults(data.flatten(together)[0], False).values())
+    assert not any(mask.any() for mask in data.faults(data.flatten(together)[0], False))
 
 
 def test_every_telling_of_a_scene_is_true():
@@ -104,7 +104,7 @@ def test_every_telling_of_a_scene_is_true():
 
 
 def test_a_masked_object_is_not_given_away_by_the_roll_call():
-    words = ltnet.to_words(ltnet.to_graphs([data.parse_graph("person above dog", WORDS)], build()))
+    words = ltnet.to_words(ltnet.to_graphs([ltnet.parse_graph("person above dog", build())], build()))
     assert words[0].tolist() == [[2, 1, 0, 0], [3, 2, 0, 0], [2, 1, 1, 1], [9, 0, 1, 2], [3, 2, 1, 3]]
     chosen = torch.tensor([[False] * 4 + [True]])
     assert ltnet.mask_words(words, 2, chosen, ~chosen)[0, :, 0].tolist() == [2, 1, 2, 9, 1]
@@ -117,25 +117,36 @@ def test_a_masked_object_is_not_given_away_by_the_roll_call():
         ("Hot  Dog LEFT OF dining table", ["hot dog", "dining table"], [(0, "left of", 1)]),
         ("dog above dog #2;; dog#2 inside cafe\u0301.", ["dog", "dog", "café"], [(0, "above", 1), (1, "inside", 2)]),
         ("[mask] below [MASK], hot dog\r\n", ["[MASK]", "[MASK]", "hot dog"], [(0, "below", 1)]),
+        ("A man is to the left of a woman.", ["person", "person"], [(0, "left of", 1)]),
+        ("two dogs under the dining table", ["dog", "dog", "dining table"], [(0, "below", 2), (1, "below", 2)]),
+        ("a dog is in a café and over a hot dog", ["dog", "café", "hot dog"], [(0, "inside", 1), (0, "above", 2)]),
+        ("dog on café and people", ["dog", "café", "person", "person"], [(0, "above", k) for k in (1, 2, 3)]),
+        (
+            "dog next to another dog and café on hot dog",
+            ["dog", "dog", "café", "hot dog"],
+            [(0, "left of", 1), (2, "above", 3)],
+        ),
+        ("There is a dog. There are two hot dogs.", ["dog", "hot dog", "hot dog"], []),
         ("person [MASK] dog", ["person", "dog"], [(0, "[MASK]", 1)]),
     ],
 )
 def test_typed_graphs(text, labels, relations):
-    graph = data.parse_graph(text, WORDS)
-    again = data.parse_graph(data.describe(graph), WORDS)
-    assert (graph.labels, graph.relations) == (again.labels, again.relations) == (labels, relations)
+    graph = ltnet.parse_graph(text, build())
+    again = ltnet.parse_graph(ltnet.describe(graph), build())
+    assert (graph.labels, graph.relations) == (labels, relations) and ltnet.describe(again) == ltnet.describe(graph)
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (" ; ", "empty"),
-        ("persn left of dog", "unknown object 'persn'.*: person"),
-        ("person left off hot dog", "unknown relation 'left off'.*: left of"),
-        ("dog above dog", "dog#1 and dog#2"),
-        ("person above", "cannot read"),
-        ("dog above person " * 5, "too long"),
-        (";".join(f"dog#{i}" for i in range(6)), "6 objects.*1 to 5 objects"),
+        (" ; ", "write a graph"),
+        ("persn left of dog", "'persn'.*knows: person, dog, hot dog, dining table, café, left of, .*surrounding$"),
+        ("person left of unicorn", "'unicorn'"),
+        ("person riding dog", "'riding'"),
+        ("dog above dog", "dog#1 above dog#2"),
+        ("person above", "cannot read 'above'"),
+        ("above person", "cannot read 'above'"),
+        (";".join(f"dog#{i}" for i in range(6)), "6 objects.*takes 5 objects"),
     ],
 )
 def test_bad_graphs(text, message):
@@ -146,13 +157,13 @@ def test_bad_graphs(text, message):
 def test_pretrained_weights(command):
     out = command(ltnet, "sample -n 50 --out a --graph", "person left of dog; umbrella above person")
     samples = data.read("a/samples.jsonl")
-    assert "pretrained" in out and metrics.relation_accuracy(samples) > 0.95
+    assert "Read as: person left of dog; umbrella above person" in out and metrics.relation_accuracy(samples) > 0.95
     assert metrics.mean_iou(samples[:25], samples[25:]) < 0.6
     assert "does not satisfy" in command(ltnet, "sample --graph", "cat left of dog; dog left of cat")
     assert "%" in command(ltnet, "sample --out b --graph", "[MASK] above skateboard; skateboard [MASK] bench")
     filled = data.read("b/samples.jsonl")[0]
     assert filled.labels[0] == "person" and filled.relations[1][1] in data.RELATIONS
-    graph = {"id": "g", "labels": ["Cat", "couch"], "relations": [[0, "inside", 1]], "boxes": "never read"}
+    graph = {"id": "g", "labels": ["Cat", "couch"], "relations": [[0, "inside", 1]]}
     command(ltnet, "sample --out c --temperature 0 --given", save("g.jsonl", graph))
     assert [(a.id, a.labels) for a in data.read("c/samples.jsonl")] == [("g", ["Cat", "couch"])]
 
@@ -187,11 +198,11 @@ def test_presets_and_ablations_run(command, flags):
 
 def test_the_words_of_a_sentence_and_their_quiz():
     model = ltnet.load(device="cpu")
-    words = ltnet.to_words(ltnet.to_graphs([data.parse_graph("person left of dog", model.schema)] * 2, model))
+    words = ltnet.to_words(ltnet.to_graphs([ltnet.parse_graph("person left of dog", model)] * 2, model))
     assert [model.words[i] for i in words[0, :, 0]] == ["person", "dog", "person", "left of", "dog"]
     assert words[0, :, 1:].T.tolist() == [[1, 2, 1, 0, 2], [0, 0, 1, 1, 1], [0, 0, 1, 2, 3]]
-    hidden = torch.arange(5) == torch.tensor([[2], [3]])  # "person" in one graph, "left of" in the other
-    guesses = words[hidden][:, [0, 1, 3]] + torch.tensor([[0, 0, 0], [1, 0, 1]])
-    scores = metrics.masked_words(words, hidden, guesses, words)["predictor"]
-    assert [scores[key] for key in ("word_unnamed", "word_relation", "object_id", "part_of_pair")] == [100, 0, 100, 50]
-    assert isinstance(scores["word_named"], str)  # the roll call does not count as another sentence
+    graphs = [ltnet.parse_graph("person above skateboard", model)] * 300
+    scores = ltnet.quiz(model, graphs, graphs)
+    assert scores["commonest word"]["word_relation"] == scores["predictor"]["part_of_pair"] == 100
+    assert 35 < scores["commonest word"]["word_unnamed"] < 65  # it is right for one of the two objects
+    assert isinstance(scores["predictor"]["word_named"], str)  # the roll call does not count as another sentence

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-from conftest import make, random_layout, save
+from conftest import TINY, make, random_layout, save
 
 import data
+import dolfin
 import metrics
 
 
@@ -58,6 +59,7 @@ def test_real_pages(shared):
     first, second = pages[:5571], pages[5571:]
     assert 100 * metrics.alignment(pages) == pytest.approx(0.01791, abs=1e-5)
     assert 100 * metrics.overlap(pages) == pytest.approx(0.31864, abs=1e-4)
+    assert 100 * metrics.clean(pages) == pytest.approx(97.0, abs=0.05)
     assert metrics.max_iou(first, second) == pytest.approx((0.42027, 4073), abs=1e-5)
     assert (metrics.docsim(pages, pages), metrics.docsim(first, second)) == pytest.approx((0.21644, 0.03364), abs=1e-5)
 
@@ -102,6 +104,40 @@ def test_a_set_scores_the_mean_of_its_layouts_in_any_chunks(monkeypatch):
         assert score(layouts) == pytest.approx(np.mean([score([a]) for a in layouts]))
 
 
+def test_collisions_against_a_plain_loop():
+    rng = np.random.default_rng(0)
+    layouts = [replace(random_layout(rng, i % 6), width=1000, height=1000) for i in range(300)]
+    for a in layouts:  # on a coarse grid, so that many edges are equal or nearly so
+        a.boxes = (a.boxes / 12).round() * 100 + (0, 0, 100, 100) + rng.choice([0, 2.0], a.boxes.shape)
+    expected = []
+    for a in layouts:
+        meet = cross = 0
+        for p, q in itertools.combinations(data.corners(a.boxes), 2):
+            if all(min(p[k + 2], q[k + 2]) - max(p[k], q[k]) > 3 for k in (0, 1)):
+                within = [all(i[k] > o[k] - 3 and i[k + 2] < o[k + 2] + 3 for k in (0, 1)) for i, o in [(p, q), (q, p)]]
+                meet, cross = meet + 1, cross + (not any(within))
+        expected.append([meet, cross])
+    assert metrics.collisions(layouts).tolist() == expected and 0 < np.sum(expected, 0)[1] < np.sum(expected, 0)[0]
+    assert metrics.clean(layouts) == np.mean([cross == 0 for _, cross in expected])
+
+
+def test_junctions_tell_drawings_from_shuffled_segments():
+    assert metrics.junctions([drawing([0, 0, 0.5, 0], [0.505, 0, 1, 1], [0.2, 0.2, 0.2, 0.205])]) == 2 / 6
+    rooms = make("rooms", 50)
+    assert metrics.junctions(rooms) > 0.7 and metrics.junctions(metrics.shuffle_segments(rooms)) < 0.1
+
+
+def test_a_table_says_what_would_mislead(command, pages):
+    renamed = [replace(a, labels=[c.replace("text", "body") for c in a.labels]) for a in data.read(pages)]
+    data.write("renamed.jsonl", renamed)
+    out = command(metrics, f"renamed.jsonl --reference {pages} --train {pages}")
+    assert "layouts have these labels, which match nothing: body" in out and "match nothing: text" in out
+    assert "60 of the 60 reference layouts are training" in out and "does not compare with published" in out
+    command(dolfin, f"--dataset {pages} --steps 1 --out run {TINY['dolfin']}")
+    assert "holds the model's training layouts" in command(metrics, f"run/samples.jsonl --reference {pages} --no-fid")
+    assert "flatters" not in command(metrics, f"renamed.jsonl --reference {pages} --no-fid")
+
+
 def test_frechet_against_the_matrix_square_root():
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(50, 4)) @ rng.normal(size=(4, 4)), rng.normal(size=(80, 4)) + 1
@@ -137,7 +173,7 @@ def test_fid_rises_with_damage_and_is_cached(monkeypatch):
     for damage in metrics_damages(rng):
         scores = [metrics.frechet(features(damage(other, amount)), features(real)) for amount in (0, 0.4, 1)]
         assert scores[0] < scores[1] < scores[2] and scores[2] > 3 * scores[0]
-    monkeypatch.setattr(metrics, "train_fid", None)
+    monkeypatch.setattr(metrics.FIDNet, "loss", None)
     assert (metrics.fid_features(real, steps=1500)(other) == features(other)).all()
 
 

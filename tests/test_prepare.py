@@ -83,7 +83,7 @@ def test_formats_known_only_from_their_descriptions(command):
     element = '<element label="image" polygon_x="1 5 5 1" polygon_y="2 2 9 9"/>'
     Path("m.xml").write_text(f"<a><size><width>20</width><height>30</height></size><layout>{element}</layout></a>")
     Path("logos/train/7").mkdir(parents=True)
-    np.save("logos/train/7/coords_seg.npy", np.array([[1, 2, 5, 9]] * 20))
+    np.save("logos/train/7/coords_seg_centre.npy", np.array([[1, 2, 5, 9]] * 20))
     np.save("logos/train/7/len.npy", np.array([1]))
     scene = {"id": 1, "width": 20, "height": 30, "objects": [{"class": "cat", "box": [1, 2, 5, 9]}]}
     for split in "train", "test":
@@ -92,6 +92,10 @@ def test_formats_known_only_from_their_descriptions(command):
         command(prepare, f"{name} {sources}")
         assert data.load(name).train[0].boxes.tolist() == [[1, 2, 4, 7]]
     assert data.load("vg-msdn").train[0].relations == [(0, "licks", 0)]
+    Path("logos/train").rename("logos/other")
+    shutil.rmtree("home/textlogo3k")
+    with pytest.raises(data.Error, match="called train or test"):
+        command(prepare, "textlogo3k logos")
     hawp = {"filename": "a.png", "width": 9, "height": 9, "junctions": [[1, 2], [3, 4]], "edges_positive": [[1, 0]]}
     command(prepare, "wireframe", save("valid.json", [hawp]))
     assert data.load("wireframe").train[0].lines.tolist() == [[3, 4, 1, 2]]

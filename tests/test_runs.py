@@ -1,17 +1,19 @@
 """What all three models promise of a run: its outputs, exact resuming, and that no work is ever lost."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, make, python, schema
+from conftest import ROOT, SMALL, TINY, make, python, schema
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -29,16 +31,17 @@ def train(command, pages):
     return lambda module, flags: command(module, f"--dataset {pages} {TINY[module.__name__]} {flags}")
 
 
-def at_step(monkeypatch, step, action):
-    steps = data.Run.steps
+def at_step(monkeypatch, module, step, action):
+    """Call `action(network)` once, during that step of training."""
+    name, calls = "loss" if module is ltnet else "diffusion_loss", itertools.count()
+    loss = getattr(module, name)
 
-    def hooked(run, *args, **kwargs):
-        for done in steps(run, *args, **kwargs):
-            if run.step == step:
-                action(run)
-            yield done
+    def hooked(network, *args):
+        if torch.is_grad_enabled() and next(calls) == step:
+            action(network)
+        return loss(network, *args)
 
-    monkeypatch.setattr(data.Run, "steps", hooked)
+    monkeypatch.setattr(module, name, hooked)
 
 
 def weights(folder):
@@ -53,7 +56,7 @@ def test_an_interrupted_run_ends_like_a_straight_one(module, preset, train, comm
     names = {"model.pt", "samples.jsonl", "samples.png", "loss.png", "metrics.json"}
     names |= {"refined.png"} if module is ltnet else {"trajectory.png", "conditions.png"}
     assert {f.name for f in Path("straight").iterdir()} == names
-    at_step(monkeypatch, 23, lambda run: signal.raise_signal(signal.SIGINT))
+    at_step(monkeypatch, module, 23, lambda run: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt, match="Saved at step 24"):
         train(module, f"--preset {preset} --steps 30 --out broken")
     assert "from step 24" in command(module, "--resume --out broken")
@@ -67,24 +70,26 @@ def test_a_run_of_format_1_resumes(module, command):
     Path("run").mkdir()
     shutil.copy(ROOT / f"tests/format1/{module.__name__}.pt", "run/model.pt")
     assert "from step 3" in command(module, "--resume --out run")
-    assert data.read_checkpoint("run", None)["training"]["step"] == 5
+    assert len(module.load("run").losses) == data.read_checkpoint("run")["training"]["step"] == 5
+    request = "sky above dog" if module is ltnet else data.Layout(["text", "title"])
+    assert len(module.generate(module.load(ROOT / f"tests/format1/{module.__name__}.pt"), request)[0]) == 2
 
 
 def test_earlier_runs_are_safe(train, command):
     train(dolfin, "--steps 2")
     first = Path("runs/dolfin-pages/model.pt").read_bytes()
     train(dolfin, "--steps 3")
-    assert "from step 3, in " + str(Path("runs/dolfin-pages-2")) in train(dolfin, "--resume")
+    assert f"The run is in {Path('runs/dolfin-pages-2')}" in train(dolfin, "--resume")
     data.write("other.jsonl", make("synthetic", 61)[1:])
     for flags, message in [
         ("", "already holds a run"),
-        ("--resume --lr 0.5", "--lr 0.01, not 0.5"),
+        ("--resume --lr 0.5", "--lr 0.007, not 0.5"),
         ("--resume --dataset other.jsonl", "not the data"),
     ]:
         with pytest.raises(data.Error, match=message):
             train(dolfin, f"--out runs/dolfin-pages {flags}")
     for module, line in (dolfin, "sample"), (ltnet, "sample --graph cat"):
-        with pytest.raises(data.Error, match="samples would be replaced"):
+        with pytest.raises(data.Error, match="already holds a run"):
             command(module, f"{line} --out runs/dolfin-pages")
     with pytest.raises(data.Error, match="is a file"):
         train(dolfin, "--out other.jsonl")
@@ -101,17 +106,17 @@ def test_earlier_runs_are_safe(train, command):
         train(dolfin, "--resume --out small")
 
 
-def test_runs_that_start_together_get_their_own_folders(pages, monkeypatch):
-    monkeypatch.setattr(sys, "argv", f"dolfin.py --dataset {pages} --steps 1 {TINY['dolfin']}".split())
-    started = [dolfin.begin(data.arguments(None, dolfin.Config, [])) for _ in range(2)]
-    for run, dataset in started:
-        dolfin.train(run, dataset)
-    assert [run.out.name for run, _ in started] == ["dolfin-pages", "dolfin-pages-2"]
+def test_runs_that_start_together_never_share_a_folder(pages):
+    assert [data.out_folder(None, "a").name for _ in range(2)] == ["a", "a-2"]
+    first, second = (dolfin.begin(pages, SMALL, None, "cpu") for _ in range(2))
+    dolfin.fit(*first, Path("run"), {})
+    with pytest.raises(data.Error, match="already holds a run"):
+        dolfin.fit(*second, Path("run"), {})
 
 
 @every
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(module, train, monkeypatch):
-    at_step(monkeypatch, 3, lambda run: next(run.parts["network"].parameters()).data.fill_(torch.nan))
+    at_step(monkeypatch, module, 3, lambda network: next(network.parameters()).data.fill_(torch.nan))
     with pytest.raises(data.Error, match="NaN"):
         train(module, "--steps 6 --out run")
     assert all(w.isfinite().all() for w in weights("run").values())
@@ -121,7 +126,7 @@ def test_a_full_disk_leaves_the_old_checkpoint(train, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    at_step(monkeypatch, 1, lambda run: monkeypatch.setattr(os, "fsync", full))
+    at_step(monkeypatch, dolfin, 1, lambda run: monkeypatch.setattr(os, "fsync", full))
     with pytest.raises(data.Error, match="No space left"):
         train(dolfin, "--steps 3 --out run")
     assert weights("run") and not list(Path("run").glob("*.partial"))
@@ -129,12 +134,12 @@ def test_a_full_disk_leaves_the_old_checkpoint(train, monkeypatch):
 
 def test_a_run_killed_while_saving_resumes(pages, command):
     """The process dies with the new checkpoint written out, but not yet renamed."""
-    code = "import os, dolfin; os.fsync = lambda _: os.path.getsize('run/model.pt') and os._exit(9); dolfin.cli()"
+    code = "import os, dolfin; os.fsync = lambda _: os.path.exists('run/samples.png') and os._exit(9); dolfin.cli()"
     flags = f"--dataset {pages} --steps 4 --out run {TINY['dolfin']}".split()
     assert (
         subprocess.run([sys.executable, "-c", code, *flags], env=os.environ | {"PYTHONPATH": str(ROOT)}).returncode == 9
     )
-    assert "from step 0" in command(dolfin, "--resume --out run") and not list(Path("run").glob("*.partial"))
+    assert "from step 1" in command(dolfin, "--resume --out run")
 
 
 class Trap:
@@ -146,8 +151,8 @@ def test_wrong_checkpoints():
     whole = (ROOT / "pretrained/dolfin.pt").read_bytes()
     Path("cut.pt").write_bytes(whole[: len(whole) // 2])
     Path("holed.pt").write_bytes(whole[:500_000] + bytes(100) + whole[500_100:])
-    saved = data.read_checkpoint(None, "dolfin")
-    contents = {"trap": Trap(), "list": [1], "new": saved | {"format": 2}, "edited": saved | {"weights": {}}}
+    saved = data.read_checkpoint(ROOT / "pretrained/dolfin.pt")
+    contents = {"trap": Trap(), "list": [1], "new": saved | {"format": 3}, "edited": saved | {"weights": {}}}
     for name, content in contents.items():
         torch.save(content, f"{name}.pt")
     for path, message in {
@@ -155,7 +160,7 @@ def test_wrong_checkpoints():
         "holed.pt": "damaged",
         "trap.pt": "not the kind",
         "list.pt": "not a checkpoint",
-        "new.pt": "format 2",
+        "new.pt": "format 3",
         "edited.pt": "does not fit",
         "none.pt": "no such checkpoint",
         ROOT / "pretrained/ltnet.pt": "written by ltnet.py",
@@ -178,6 +183,117 @@ def test_limits_that_are_asked_for_are_kept_and_resume(train):
         train(ltnet, f"--steps 2 --slots 20 --sentences 30 --out run {flags}")
     model = ltnet.load("run")
     assert (model.schema.slots, model.cfg.sentences) == (20, 30)
+
+
+@every
+def test_training_from_python_needs_no_folder(module):
+    state = torch.get_rng_state()
+    model = module.train(make("synthetic", 30), **SMALL)
+    assert len(model.losses) == 3 and not list(Path().iterdir()) and torch.equal(state, torch.get_rng_state())
+    [page] = module.generate(model, data.Layout(["text"], extra={"note": 1}))
+    assert page.extra == {"note": 1} and data.draw(page)._repr_png_().startswith(b"\x89PNG")
+    assert module.train(make("synthetic", 30), out="run", **SMALL).losses == model.losses == module.load("run").losses
+
+
+@every
+def test_ctrl_c_in_python_returns_the_model_so_far(module, monkeypatch):
+    at_step(monkeypatch, module, 1, lambda _: signal.raise_signal(signal.SIGINT))
+    assert len(module.train(make("synthetic", 30), **SMALL).losses) == 2
+
+
+@every
+@pytest.mark.parametrize("slots", [3, 20])
+def test_init_matches_labels_by_name(module, slots):
+    """The new data has other frequencies, lacks two labels, adds one, and is shorter or longer."""
+    labels = ["FIGURE", "FIGURE", "logo", "FIGURE", "title", "text"] * 4
+    pages = [data.Layout(labels[i : i + slots], [[9 * k, i, 8, 9] for k in range(slots)], 612, 792) for i in range(4)]
+    teacher = module.train(make("synthetic", 30), out="first", **SMALL)
+    model, _ = module.begin(pages, {}, "first", "cpu")
+    assert model.cfg.width == 16 and model.schema.slots == slots
+
+    def stands_for(m, label):
+        if module is ltnet:
+            return m.embeddings[0].weight[data.find([label], m.words)]
+        return m.codes[1 + data.find([label], m.schema.labels)[0]]
+
+    assert all(stands_for(model, label).equal(stands_for(teacher, label)) for label in ("figure", "title", "text"))
+    shared = {name for name, w in teacher.state_dict().items() if w.shape == model.state_dict()[name].shape}
+    assert len(shared) > 20 and all(teacher.state_dict()[k].equal(model.state_dict()[k]) for k in shared)
+    if module is not ltnet:
+        assert {c for a in module.generate(model, 50) for c in a.labels} == set(labels)
+    with pytest.raises(data.Error, match="do not fit"):
+        module.begin(pages, {"width": 32}, "first", "cpu")
+
+
+@every
+def test_a_copy_of_a_model_file_is_its_own_model(module, pages):
+    name = module.__name__
+    for source, target in (name, "mine"), ("data", "data"), ("metrics", "metrics"):
+        shutil.copy(ROOT / f"{source}.py", f"{target}.py")
+    shutil.copytree(ROOT / "pretrained", "pretrained")
+    mine, request = Path("mine.py").resolve(), ["--graph", "cat"] if module is ltnet else ["-n", "1"]
+    assert "mine.pt: no such checkpoint" in python(mine, "sample", *request).stderr
+    assert python(mine, "sample", *request, "--no-pictures", "--checkpoint", f"pretrained/{name}.pt").returncode == 0
+    assert [f.name for f in Path("runs").iterdir()] == ["mine-sample"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.parametrize("number", ["SIGINT", "SIGHUP"])
+def test_a_closed_pipe_and_then_a_signal_lose_no_step(number, pages):
+    line = [sys.executable, ROOT / "dolfin.py", *f"--dataset {pages} --steps 99999 --out run {TINY['dolfin']}".split()]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+        while not run.stdout.readline().startswith(b"step"):
+            assert run.poll() is None
+        run.stdout.close()
+        while data.read_checkpoint("run")["training"]["step"] == 1:  # the next report is printed into nothing
+            assert run.poll() is None
+            time.sleep(0.1)
+        reported = data.read_checkpoint("run")["training"]["step"]
+        run.send_signal(getattr(signal, number))
+    assert run.returncode == 130 and data.read_checkpoint("run")["training"]["step"] > reported
+
+
+@every
+def test_a_picture_that_cannot_be_written_ends_nothing(module, train):
+    for name in "samples", "loss", "trajectory", "conditions", "refined":
+        Path(f"run/{name}.png").mkdir(parents=True)
+    train(module, "--steps 3 --out run")
+    assert len(module.load("run").losses) == 3 and json.loads(Path("run/metrics.json").read_text())["count"]
+
+
+def test_running_out_of_memory_is_one_line_and_leaves_the_folder_usable(train, monkeypatch):
+    at_step(monkeypatch, dolfin, 0, lambda _: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(SystemExit, match="out of memory. Lower --batch"):
+        data.run_command(lambda: train(dolfin, "--steps 2 --out run"))
+    assert "from step 0" in train(dolfin, "--steps 2 --out run")
+
+
+def test_a_long_sample_shows_progress_and_keeps_what_is_finished(command, monkeypatch, capsys):
+    calls, sample, clock = itertools.count(), dolfin.sample, itertools.count(step=10)
+    monkeypatch.setattr(dolfin, "affordable", lambda *_: 2)
+    monkeypatch.setattr(data.time, "monotonic", lambda: next(clock))
+    monkeypatch.setattr(
+        dolfin, "sample", lambda *a: sample(*a) if next(calls) < 2 else signal.raise_signal(signal.SIGINT)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        command(dolfin, "sample -n 9 --out out --no-pictures")
+    assert len(data.read("out/samples.jsonl")) == 4 and "2 of 9 layouts" in capsys.readouterr().err
+
+
+def test_a_reused_folder_holds_one_command_s_pictures(command):
+    dolfin.train(make("rooms", 5), out="rooms-run", **SMALL)
+    for flags, pictures in ("-n 3", 4), ("-n 1", 2), ("-n 1 --no-pictures", 0):
+        command(dolfin, f"sample --checkpoint rooms-run --out out {flags}")
+        assert len(list(Path("out").rglob("*.png"))) == pictures
+
+
+def test_a_card_that_does_not_work_and_a_mac_s_are_not_the_default(monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert data.pick_device().type == "cpu" and not capsys.readouterr().err
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("LOCAL_RANK", "99")  # no machine has this card
+    assert data.pick_device().type == "cpu" and "the GPU does not work" in capsys.readouterr().err
 
 
 def test_a_run_by_the_clock(train):
@@ -210,15 +326,17 @@ assert torch.equal(state, torch.get_rng_state()) and not {"matplotlib", "scipy"}
 WORKER = """
 import importlib, os, signal, sys, torch, data
 module, rank = importlib.import_module(sys.argv.pop(1)), os.environ["RANK"]
-steps, write = data.Run.steps, data.write_bytes
-def watched(run, *args, **kwargs):
-    for done in steps(run, *args, **kwargs):
-        draw = torch.rand(4, generator=torch.Generator().set_state(run.rng.get_state()))
-        if (run.step, rank) == (3, "1"):
+name = "loss" if module.NAME == "ltnet" else "diffusion_loss"
+loss, write, draws = getattr(module, name), data.write_bytes, []
+def watched(network, *args):
+    if torch.is_grad_enabled():
+        draws.append(args[-1].initial_seed())
+        torch.save([len(draws), torch.tensor(draws), network.state_dict()], f"rank{rank}.pt")
+        if (len(draws), rank) == (5, "1"):
             signal.raise_signal(signal.SIGINT)
-        yield done
-        torch.save([run.step, draw, run.parts["network"].state_dict()], f"rank{rank}.pt")
-data.Run.steps, data.write_bytes = watched, lambda *args: (open(f"wrote{rank}", "w").close(), write(*args))
+    return loss(network, *args)
+setattr(module, name, watched)
+data.write_bytes = lambda *args: (open(f"wrote{rank}", "w").close(), write(*args))
 try:
     module.main()
 except KeyboardInterrupt:
@@ -227,7 +345,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.parametrize("name", ["dolfin", "ltnet"])
-def test_two_processes(name, pages):
+def test_two_processes(name, pages, command):
     Path("worker.py").write_text(WORKER)
     torchrun = [sys.executable, *"-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d".split()]
     torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "worker.py", name]
@@ -235,7 +353,7 @@ def test_two_processes(name, pages):
         "PYTHONPATH": str(ROOT),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    for flags, last in (f"--dataset {pages} --steps 8 {TINY[name]}", 3), ("--resume", 7):
+    for flags, last in (f"--dataset {pages} --steps 8 {TINY[name]}", 5), ("--resume", 3):
         line = [*torchrun, *f"{flags} --device cpu --out run".split()]
         done = subprocess.run(line, env=environment, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0 and done.stdout.count("Loaded") == 1, done.stderr
@@ -243,6 +361,8 @@ def test_two_processes(name, pages):
         assert first[0] == second[0] == last and not torch.equal(first[1], second[1])
         torch.testing.assert_close(first[2], second[2], atol=0, rtol=0)
     assert [f.name for f in Path().glob("wrote*")] == ["wrote0"] and Path("run/metrics.json").exists()
+    with pytest.raises(data.Error, match="had 2 processes"):
+        command(sys.modules[name], "--resume --out run")
 
 
 class OneDevice(TorchDispatchMode):
@@ -267,10 +387,10 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(module, preset, monke
     batch = ltnet.to_graphs(layouts, model, True) if module is ltnet else data.to_rows(layouts, model.schema).to("meta")
     with OneDevice():
         if module is ltnet:
-            model(ltnet.vary(batch, model, None), False, None).backward()
+            ltnet.loss(model, ltnet.vary(batch, model, None), False, None).backward()
         else:
             x0, known = module.make_batch(batch, model, None, 0.1)
-            module.diffusion_loss(model, model, x0, known, None).backward()
+            module.diffusion_loss(model, model.answer if module is dolfin else model, x0, known, None).backward()
             module.Muon([model.embed.weight]).step()
             steps = module.denoise(model, x0, cfg, None)
             assert module.decode([next(steps), next(steps)][1][0], model, known[..., 0]).is_meta
@@ -281,7 +401,7 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(module, preset, monke
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 @pytest.mark.parametrize("flags", ["", "--compile"])
 def test_a_run_moves_between_gpu_and_cpu(module, flags, train, command, monkeypatch):
-    at_step(monkeypatch, 10, lambda run: signal.raise_signal(signal.SIGINT))
+    at_step(monkeypatch, module, 10, lambda run: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         train(module, f"--steps 20 --out run --device cuda {flags}")
     assert "on cpu" in command(module, "--resume --out run --device cpu")

@@ -34,11 +34,11 @@ LADDER = {  # each row has the flags of those above it too
     "The paper's method": f"{DOLFIN} --preset paper --heads 4 --mlp 2 --lr 3e-3 --decay 0.9 --sample-steps 30",
     "+ count first, no order": " --count-first",
     "+ stretched boxes, v, our schedule": " --origin top --box-scale 4 --predict v --schedule cosine --shift 4 --focus",
-    "+ Muon": " --optimiser muon --lr 1e-2",
+    "+ Muon": " --optimiser muon --lr 7e-3",
     "+ hints": " --hints",
     "+ classes by Bayes' rule": " --bayes",
     "+ a second look": " --second-look",
-    "+ our sampler": " --sampler ddim --sample-steps 16 --lookahead 0.6 --early-eta 0.5 --late-noise 0.3 --guidance 0.5",
+    "+ our sampler": " --sampler ddim --sample-steps 16 --lookahead .6 --early-eta .2 --late-noise .2 --guidance .5",
 }
 UNDO = ["--no-count-first", "--sort", "--no-bayes", "--no-second-look", "--no-hints", "--no-focus", "--shift 2.5"]
 UNDO += ["--box-scale 1", "--predict noise", "--schedule linear", "--optimiser adamw --lr 3e-3", "--mlp 4"]
@@ -126,7 +126,7 @@ def main() -> None:
         table.append([name, *(cell([found[key] for found in scores]) for key in keys)])
         pages[name] = data.read(out / f"{i}-0" / "samples.jsonl")[:8]
     print("\n".join("| " + " | ".join(cells) + " |" for cells in table))
-    data.draw(dict(pages), out / f"{args.study}.png", columns=8, named=keys != BOXES)
+    data.draw(pages, out / f"{args.study}.png", columns=8, named=keys != BOXES)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@
     python tools/images.py runs/ltnet-sample/samples.jsonl --prompt "a photograph of a park"
 
 Line segments go through ControlNet (Dolfin, Appendix C.1), and labelled boxes through GLIGEN. The weights are several
-GB, come from huggingface.co on first use, and have licences of their own. This has been run on tiny random weights only.
+GB, come from huggingface.co on first use, and have licences of their own. It has been run on tiny random weights only.
 """
 
 import argparse

@@ -40,7 +40,7 @@ def pretrained(out: Path) -> None:
     animation(model, out / "denoising.gif")
     noisy, guesses = dolfin.trajectory(model)
     walk = {"The noisy page, after every second step": noisy[1::2], "The guess at the end": guesses[1::2]}
-    data.draw(dict(walk), out / "trajectory.png", labels, 8)
+    data.draw(walk, out / "trajectory.png", labels, 8)
 
     x0 = dolfin.encode(dolfin.to_rows(guesses[-1:], model), model)[:, : len(guesses[-1])]
     levels = torch.tensor([0, 20, 40, 55, 70, 80, 90, 100])
@@ -61,17 +61,17 @@ def pretrained(out: Path) -> None:
         "--keep boxes": dolfin.generate(model, [logo] * 6, complete=True),
         "--keep rough: the first page as given, then tidied": [rough, *tidied],
     }
-    data.draw(dict(shown), out / "conditions.png", labels)
+    data.draw(shown, out / "conditions.png", labels)
 
     graph = "figure above text; title below figure; table right of text"
     placed = ltnet.generate(ltnet.load(ROOT / "pretrained/ltnet_publaynet.pt", "cpu"), [graph] * 6)
     shown = {f"LT-Net: {graph}": placed, "Tidied by Dolfin": dolfin.generate(model, placed, roughness=0.1)}
-    data.draw(dict(shown), out / "relations.png", labels)
+    data.draw(shown, out / "relations.png", labels)
 
     scenes = ltnet.load(device="cpu")
     graphs = ["person left of dog; umbrella above person", "cat inside couch; tv right of couch"]
     shown = {graph: ltnet.generate(scenes, [graph] * 4) for graph in graphs}
-    data.draw(dict(shown), out / "graphs.png", scenes.schema.labels, named=True)
+    data.draw(shown, out / "graphs.png", scenes.schema.labels, named=True)
 
 
 def learning(out: Path, flags: list[str]) -> None:
@@ -83,7 +83,7 @@ def learning(out: Path, flags: list[str]) -> None:
             model = dolfin.train(args.dataset or "publaynet", folder, steps=steps, **settings)
             data.write_bytes(out / "loss.png", Path(folder, "loss.png").read_bytes())
         shown[f"A run of {steps:,} steps"] = dolfin.generate(model, 8)
-    data.draw(dict(shown), out / "learning.png", model.schema.labels, 8)
+    data.draw(shown, out / "learning.png", model.schema.labels, 8)
 
 
 def main() -> None:

@@ -1,0 +1,125 @@
+"""Asking in plain terms, with the shipped weights. The benchmark has the figures; these bounds catch breakage."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import ROOT, save, schema, shake
+
+import data
+import dolfin
+import dolfin_ar
+import ltnet
+import metrics
+
+LETTER = {"width": 612, "height": 792}
+both = pytest.mark.parametrize("module", [dolfin, dolfin_ar])
+
+
+def usable(layouts):
+    return np.mean(metrics.collisions(layouts)[:, 0] == 0)
+
+
+@pytest.fixture
+def ask(command):
+    def run(flags, *records, module=dolfin):
+        given = f"--given {save('ask.jsonl', *records)}" if records else ""
+        printed = command(module, f"sample --no-pictures --out out {given} {flags}")
+        return data.read("out/samples.jsonl"), printed
+
+    return run
+
+
+@both
+def test_any_mix_from_a_file(ask, module):
+    boxes = [[400, 650, 90, 50], [None, None, 200, None], [60, 80, None, None], None]
+    first = LETTER | {"id": "x", "labels": ["figure", None, "title", "text"], "boxes": boxes, "job": 7}
+    results, _ = ask("-n 3", first, {"labels": ["list"]}, module=module)
+    assert [(a.id, len(a)) for a in results] == [("x", 4)] * 3 + [("2", 1)] * 3
+    for a in results[:3]:
+        assert a.boxes[0].tolist() == boxes[0] and a.boxes[1, 2] == 200 and a.boxes[2, :2].tolist() == [60, 80]
+        assert a.labels[1] in data.PUBLAYNET and a.extra == {"job": 7}
+    assert abs(results[0].boxes - results[1].boxes).max() > 5
+
+
+@both
+def test_a_page_and_a_number_of_elements(ask, module):
+    results, _ = ask("--page 2480x3508 --elements 16 -n 20", module=module)
+    assert {(a.width, a.height, len(a)) for a in results} == {(2480, 3508, 16)}
+    assert data.flatten(results)[0][:, 2:].max(1).min() > 0.01  # real elements, not dots
+    results, _ = ask("--labels figure --elements 3", module=module)
+    assert {(a.labels[0], len(a)) for a in results} == {("figure", 3)}
+    results, _ = ask("--page 306x396", LETTER | {"labels": ["text"], "boxes": [[10, 20, 300, 400]]}, module=module)
+    assert results[0].boxes.tolist() == [[5, 10, 150, 200]]
+
+
+@both
+def test_a_rough_page_is_tidied_in_place(ask, module):
+    boxes = [[54, 70, 238, 330], [303, 66, 245, 338], [49, 398, 503, 300]]
+    rough = LETTER | {"labels": ["text", "text", "figure"], "boxes": boxes}
+    results, _ = ask("--keep rough -n 10", rough, module=module)
+    given = data.read("ask.jsonl") * 10
+    assert usable(given) == 0 and usable(results) > 0.8 and metrics.mean_iou(results, given) > 0.8
+    assert metrics.alignment(results) < metrics.alignment(given) / 3
+
+
+def test_tries_mend_collisions_and_leave_free_samples_alone():
+    model = dolfin.load()
+    hard = [data.Layout(["figure"], [[200, 330, 220, 150]], 612, 792)] * 30
+    raw, tried = (dolfin.generate(model, hard, complete=True, **how) for how in ({"tries": 1}, {}))
+    assert usable(raw) < usable(tried) and usable(tried) > 0.8
+    assert all(np.array_equal(a.boxes, b.boxes) for a, b in zip(raw, tried, strict=True) if usable([a]))
+    model = shake(dolfin.Dolfin(dolfin.Config(width=16, sample_steps=2), replace(schema(), collisions=[0, 0])))
+    raw, tried = (dolfin.generate(model, 30, tries=tries) for tries in (1, 8))
+    assert usable(raw) < 1 and data.fingerprint(raw) == data.fingerprint(tried)
+
+
+def test_only_unusual_collisions_fall_short():
+    nested = data.Layout(list("ab"), [[0, 0, 50, 50], [10, 10, 20, 20]], 100, 100)
+    crossed = replace(nested, boxes=[[0, 0, 50, 50], [40, 40, 20, 20]])
+    apart = replace(nested, boxes=[[0, 0, 50, 50], [60, 60, 20, 20]])
+    results = [apart, nested, crossed, replace(crossed, given=[0, 1])]
+    for real, short in (apart, [0, 1, 2, 0]), (nested, [0, 0, 1, 0]), (crossed, [0, 0, 0, 0]):
+        assert metrics.shortfall(results, metrics.usual_collisions([real] * 5)).tolist() == short
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "reason"),
+    [
+        ({"labels": ["sidebar"]}, "", "unknown label 'sidebar'; the model knows: text, title"),
+        ({"boxes": [[0, 0, 700, 10]]}, "--keep sizes", r"\[null, null, 700.0, 10.0\].*does not fit"),
+        ({"boxes": [[600, 0, 50, 10]]}, "--keep boxes", "does not fit"),
+        ({"boxes": [[700, None, None, None]]}, "", "does not fit"),
+        ({"boxes": [[10, 10, -5, 10]]}, "--keep boxes", "is empty"),
+        ({"labels": ["text"] * 2, "boxes": [[0, 0, 600, 500]] * 2}, "--keep sizes", "need 124% of the page"),
+        ({"boxes": [None]}, "--keep rough", "every box must be there"),
+        ({"labels": ["text"] * 3, "boxes": None}, "--elements 2", "more than --elements"),
+    ],
+)
+def test_a_request_that_cannot_be_met_is_named_before_any_sampling(ask, changes, flags, reason):
+    good = LETTER | {"labels": ["text"], "boxes": [[50, 50, 200, 100]]}
+    with pytest.raises(data.Error, match=f"ask.jsonl, line 2, request job: .*{reason}"):
+        ask(flags, good, good | {"id": "job"} | changes)
+    assert not Path("out").exists()
+
+
+def test_relations_are_kept_and_checked(ask):
+    impossible = [[0, "above", 1], [1, "above", 0]]
+    [result], printed = ask("", LETTER | {"labels": ["figure", "text"], "relations": impossible})
+    assert json.loads(json.dumps(result.relations)) == impossible
+    assert "1 of 1 results still" in printed and "layout 1 does not satisfy: " in printed
+
+
+def test_relations_on_pages_through_both_models():
+    placed = ltnet.generate(ltnet.load(ROOT / "pretrained/ltnet_publaynet.pt"), ["a figure is above two texts"] * 20)
+    results = dolfin.generate(dolfin.load(), placed, roughness=0.1)
+    assert usable(results) > 0.8 and metrics.relation_accuracy(results) > 0.8
+
+
+def test_graph_files(ask):
+    results, printed = ask("-n 2", {"labels": ["cat"], "relationships": []}, {"labels": []}, module=ltnet)
+    assert [len(a) for a in results] == [1, 1, 0, 0] and "unused keys: relationships" in printed
+    with pytest.raises(data.Error, match=r"line 1, graph g: unknown object 'sky'; the model knows: person"):
+        ask("", {"id": "g", "labels": ["sky"]}, module=ltnet)
