@@ -842,7 +842,7 @@ def suit(cfg: Config, dataset: data.Dataset, device: torch.device) -> Config:
         batch = min(256 if cfg.count_first else 128, max(8, int(2048 / length)))  # about 2,048 tokens
         cfg = replace(cfg, batch=4 * batch if device.type == "cuda" else batch)
     if not cfg.steps and not cfg.minutes:  # a small set is learned sooner, and after that only memorised
-        steps = min(5400, max(1000, 60 * size**0.5 * max(1, slots / 16)))
+        steps = np.clip(36 * size**0.5 * max(1, slots / 16) ** 1.5, 600, 6500)
         if device.type != "cuda" and cfg.width > 256:
             steps /= (cfg.width / 256) ** 3
             data.say(

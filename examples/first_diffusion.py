@@ -143,7 +143,7 @@ def draw(rows: dict[str, Tensor], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a tiny diffusion model on toy pages, and draw its samples.")
     parser.add_argument("--out", type=Path, default=Path("runs/first-diffusion"), help="folder for the picture")
-    parser.add_argument("--steps", type=int, default=2500, help="training steps")
+    parser.add_argument("--steps", type=int, default=2000, help="training steps")
     args = parser.parse_args()
     random.seed(0)
     torch.manual_seed(0)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL, TINY, make, save
+from conftest import ROOT, SMALL, TINY, make, save
 
 import data
 import dolfin
@@ -169,6 +169,12 @@ def layoutdm_file(path, name, numbers, monkeypatch):
 def test_class_numbers_get_names_only_in_known_sets(name, numbers, labels, monkeypatch):
     page = layoutdm_file("a.pt", name, numbers, monkeypatch)
     assert page.labels == labels and page.boxes[0].tolist() == [25, 50, 50, 100]
+
+
+def test_a_file_that_torch_geometric_wrote():
+    """Three made-up pages, saved by version 2.3.1 as LayoutDM's code saves them."""
+    pages = data.read(ROOT / "tests/torch_geometric_2.3.1.pt")
+    assert [(a.labels, a.width) for a in pages] == [(data.PUBLAYNET[:n], 612) for n in (2, 3, 4)]
 
 
 @pytest.mark.parametrize("name", ["samples.jsonl", "layouts.jsonl", "Samples.JSONL", "other.jsonl"])

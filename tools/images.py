@@ -31,7 +31,7 @@ def pipeline(args: argparse.Namespace, lines: bool) -> Any:
     except ImportError:
         raise data.Error("this script needs diffusers: pip install diffusers transformers") from None
     device = data.pick_device(args.device)
-    how = {"torch_dtype": torch.float16 if device.type == "cuda" else torch.float32}
+    how = {"dtype": torch.float16 if device.type == "cuda" else torch.float32}
     if lines:
         control = diffusers.ControlNetModel.from_pretrained(args.controlnet, **how)
         made = diffusers.StableDiffusionControlNetPipeline.from_pretrained(
