@@ -372,6 +372,7 @@ def read(path: str | Path, request: bool = False) -> list[Layout]:
 
 def write_bytes(path: str | Path, content: bytes) -> None:
     """Write beside the target, then rename: a crash or a full disk leaves the old file whole."""
+    path = Path(path).expanduser()
     partial = Path(f"{path}.{uuid.uuid4().hex[:8]}.partial")  # several processes may write one file at once
     partial.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -544,7 +545,7 @@ def layout_files(folder: Path) -> dict[Path, str | None]:
     for pattern in "*", "*/*":
         found = {}
         for f in sorted(folder.glob(pattern)):
-            if f.suffix.lower() in (".jsonl", ".json", ".pt") and not f.name.startswith("."):
+            if f.suffix.lower() in (".jsonl", ".ndjson", ".json", ".pt") and not f.name.startswith("."):
                 # Labelling tools write valid/_annotations.coco.json, or annotations/instances_Train.json.
                 words = (
                     [f.stem.lower()] if pattern == "*" else re.findall("[a-z]+", f"{f.parent.name} {f.stem}".lower())
@@ -560,7 +561,7 @@ def fetch(source: str | Path) -> tuple[str, Splits]:
     name, path = str(source).lower(), locate(source)
     files = layout_files(path)
     if name in BUILT_IN:
-        if path.is_file() or any(f.stem != "samples" for f in files if f.parent == path):
+        if path.is_file() or any(f.stem not in ("samples", "model", "metrics") for f in files if f.parent == path):
             raise Error(f"{source!r} is a built-in synthetic set, and also here: for your own, write ./{source}")
         make, count = BUILT_IN[name]
         rng = random.Random(0)
@@ -654,8 +655,9 @@ def split(parts: Splits, counts: Counter[str]) -> Splits:
         elif first[key] != "train":  # training on it would leak, and scoring it twice would skew
             continue
         cut[first[key]].append(a)
-    if len(parts["train"]) < 20 or len(first) < 20:  # too few to spare any
+    if len(first) < 20:  # too few to spare any
         cut = {"train": parts["train"], "val": [], "test": []}
+        counts["cut no split from only {:,} distinct layouts"] = len(first)
     counts["left out {:,} copies of held-out layouts"] = len(parts["train"]) - sum(map(len, cut.values()))
     return cut | own
 
@@ -674,6 +676,10 @@ class Schema:
     smallest: Sequence[float] = (0.002, 0.002)  # the least w and h of a box, in pages
     collisions: Sequence[float] = (math.inf, math.inf)  # how much real layouts collide: see metrics.collisions
     unused: Sequence[str] = ()  # labels that a model knows from earlier training, and that this data lacks
+
+    @property
+    def longest_side(self) -> float:
+        return max(self.pages[2])
 
 
 @dataclass
@@ -744,10 +750,10 @@ def load(source: Source, slots: int = 0, fewest: int = 1, min_area: float = 0.0,
         name, parts = fetch(source)
         where = str(source) if str(source).lower() in BUILT_IN | NAMED else str(locate(source).absolute())
     else:
-        listed = [replace(a, id=a.id or str(i)) for i, a in enumerate(source, 1)]
-        name, parts, where = "your layouts", {"train": listed}, ""
-        if not listed or not np.isfinite(flatten(listed)[0]).all() or any(None in a.labels for a in listed):
+        if not source or not np.isfinite(flatten(source)[0]).all() or any(None in a.labels for a in source):
             raise Error("training needs whole layouts: each with its width, height, labels and boxes")
+        listed = [replace(a, id=str(a.id or i), labels=list(map(str, a.labels))) for i, a in enumerate(source, 1)]
+        name, parts, where = "your layouts", {"train": listed}, ""
     raw = [a for part in parts.values() for a in part]
     if len({a.lines is None for a in raw}) > 1:
         raise Error(f"{name}: some layouts hold boxes and some hold lines")
@@ -801,7 +807,7 @@ def to_rows(layouts: Sequence[Layout], schema: Schema) -> Tensor:
     slot = np.arange(len(owner)) - np.searchsorted(owner, owner)  # (E,) each element's place in its layout
     pages = np.array([(a.width, a.height) for a in layouts]).reshape(-1, 1, 2)
     rows = np.full((len(layouts), schema.slots, ROW), np.nan, np.float32)
-    rows[..., PAGE] = pages / max(schema.pages[2])
+    rows[..., PAGE] = pages / schema.longest_side
     rows[..., LABEL] = 0
     rows[owner, slot, XYWH] = xywh
     rows[owner, slot, LABEL] = [1 + number.get(name, math.nan) for name in names]
@@ -822,7 +828,7 @@ def nearest_pages(pages: np.ndarray, schema: Schema) -> np.ndarray:
 def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> list[Layout]:
     """Back to pixels, on a page that the data has. A request's elements lead its rows, and keep what they gave."""
     array = rows.cpu().double().numpy()
-    pages = nearest_pages(array[:, 0, PAGE] * max(schema.pages[2]), schema)
+    pages = nearest_pages(array[:, 0, PAGE] * schema.longest_side, schema)
     layouts = []
     for i, request in enumerate(requests or [Layout([])] * len(array)):
         filled = array[i, array[i, :, LABEL] > 0]
@@ -955,6 +961,8 @@ def read_requests(args: argparse.Namespace) -> tuple[list[Layout], bool, float]:
             a = a.with_shapes(np.vstack([a.shapes, np.full((more, 4), np.nan)]), labels=a.labels + [None] * more)
         requests += [a] * (args.n or (1 if args.given else 12))
     check_scale(requests, args.given)
+    if others := {fold(p) for a in requests for _, p, _ in a.relations} - set(RELATIONS):
+        say(f"Relations are checked only if they are {', '.join(RELATIONS)}; so not: {', '.join(sorted(others))}")
     free = not labels and not args.given
     complete = (free or args.keep == "boxes") and not args.elements
     return requests, complete, (args.roughness or 0.01) if args.keep == "rough" else 0.0
@@ -1008,6 +1016,8 @@ def draw(
     if not isinstance(layouts, Mapping):
         layouts = {"": [layouts] if isinstance(layouts, Layout) else layouts}
     pages = [a for grid in layouts.values() for a in grid]
+    if not pages or any(None in a.labels or not a.width > 0 for a in pages if len(a)):
+        raise Error("to be drawn, a layout needs its page and every label: draw a request's results instead")
     used = {fold(name): name for a in pages if a.lines is None for name in a.labels}
     # A class has one colour in every picture that is given the same `labels`.
     palette = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
@@ -1235,7 +1245,7 @@ def flags(doc: str | None, config: type, sampling: Sequence[str] = ()) -> argpar
     if sampling:
         made.prog += " sample"
         add("--checkpoint", type=Path, help="a run's model.pt (default: the pretrained weights)")
-        add("--given", type=Path, help="a layout file of requests; null means that the model chooses")
+        add("--given", type=Path, help="a layout file of requests: see docs/usage.md")
         add("-n", type=between(1, 1_000_000), help="how many layouts; with --given, for each of its records")
         add("--seed", type=between(0, 2**31), default=0, help="another seed gives other layouts")
         add("--no-pictures", dest="pictures", action="store_false", help="write samples.jsonl only")
@@ -1253,6 +1263,13 @@ def flags(doc: str | None, config: type, sampling: Sequence[str] = ()) -> argpar
             default = "the checkpoint's" if sampling else f.default
             add(flag(f.name), help=f"{f.metadata.get('help', '')} (default: {default})", **kind)
     return made
+
+
+def preset(name: str, paper: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a preset changes."""
+    if name not in ("fast", "paper"):
+        raise Error(f"the preset must be fast or paper, not {name!r}")
+    return paper if name == "paper" else {}
 
 
 def settings(args: argparse.Namespace, config: type) -> dict[str, Any]:
@@ -1388,10 +1405,12 @@ def resume(
     source = args.dataset or state["source"]
     if not source:
         raise Error("that run was trained on a list of layouts: name a file of them with --dataset")
-    dataset = load(source, cfg["slots"], *limits)
+    dataset = load(source, saved["schema"]["slots"], *limits)
     # Format 1 dropped the boxes that are now trimmed, and split copies, so its fingerprint of the same file may differ.
     recleaned = (
-        saved["format"] == 1 and dataset.source == state["source"] and re.search("trimmed|copies", dataset.report)
+        saved["format"] == 1
+        and dataset.source == state["source"]
+        and re.search("trimmed|copies|distinct", dataset.report)
     )
     if state["data"] != dataset.fingerprint and not recleaned:
         raise Error(f"{source} is not the data that the run was trained on; to start from its weights, use --init")
@@ -1416,6 +1435,10 @@ def main() -> None:
     command.add_argument("--out", type=Path, help="folder for the results (default: a new one under runs/)")
     args = command.parse_args()
     check_out(args.out, args.dataset)
+    if args.out and (args.out / "splits").exists() and not (args.out / "layouts.jsonl").exists():
+        raise Error(
+            f"{args.out} has a splits/ that this command did not write, and would replace: choose another --out"
+        )
     dataset = load(args.dataset)
     out = out_folder(args.out, run_name("data", args.dataset))
     write(out / "layouts.jsonl", dataset.raw)

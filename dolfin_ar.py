@@ -112,7 +112,8 @@ PAPER |= dict(optimiser="adamw", lr=1e-4, decay=0.0, eta=0.0, sample_steps=100, 
 
 # ---- 2. Tokens -------------------------------------------------------------------------------------------------------
 # An element is a 4 x 4 token (Section 2.1), which we keep flat. Diffusion treats all its entries alike, as real
-# numbers: that is the paper's idea. Anything that you append to a token, in `encode`, is diffused with the rest.
+# numbers: that is the paper's idea. To append a number of your own, raise TOKEN and edit `to_rows`, `encode`, `decode`
+# and `from_rows`. Scale it to [-1, 1], where sampling clips it, and write NaN wherever a request does not give it.
 
 BOX = slice(0, 4)  # x, y, h, w; for a line segment, its two ends x0, y0, x1, y1 (Section 3.5)
 PAGE = slice(4, 8)  # the page's H, W, H, W
@@ -357,7 +358,7 @@ class DolfinAR(nn.Module):
         # One number is a poor input, so t goes in as sines of many speeds: the fast ones tell near levels apart.
         speeds = 10 ** torch.linspace(-0.5, 1.7, 32, device=t.device)
         angles = t[:, None, None] / cfg.timesteps * speeds
-        level = self.time(torch.cat([angles.sin(), angles.cos()], -1))  # (B, 1, D) the only global condition
+        level = self.time(torch.cat([angles.sin(), angles.cos()], -1))  # (B, 1, D) it steers every block
 
         boxes = x_t[..., BOX] / cfg.box_scale**0.5  # stretched boxes would drown the rest: undo half of it
         inputs = [boxes, x_t[..., BOX.stop :], known.float()]
@@ -482,7 +483,7 @@ Network = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # a model, perhaps
 
 
 def diffusion_loss(model: DolfinAR, network: Network, x0: Tensor, known: Tensor, rng: torch.Generator) -> Tensor:
-    """Noise each layout to some level, and ask what the noise was."""
+    """Noise each layout to some level, and ask for the `right_answer`: the noise, or v."""
     cfg, schedule, B = model.cfg, model.schedule, len(x0)
     # Levels 1 to T, spread evenly over the batch from a random start: the same mean as B draws, with less scatter.
     start = torch.rand(1, generator=rng, device=x0.device)
@@ -524,9 +525,10 @@ def augment(rows: Tensor, strength: float, lines: bool, rng: torch.Generator) ->
 
 def hide(rows: Tensor, share: float, rng: torch.Generator) -> Tensor:
     """Make training conditions. A `share` of the layouts keep something, by one of four tasks; the rest is NaN."""
-    task, chance, coin = torch.rand(3, len(rows), 1, 1, generator=rng, device=rows.device)  # one each for a layout
-    dice = torch.rand(rows.shape, generator=rng, device=rows.device)
-    some = dice < chance  # a random set of entries, large or small
+    # For each layout: which task it gets, how much of it is kept, and whether its length is told.
+    task, amount, length_told = torch.rand(3, len(rows), 1, 1, generator=rng, device=rows.device)
+    dice = torch.rand(rows.shape, generator=rng, device=rows.device)  # and one number for each entry
+    some = dice < amount
     filled = rows[..., data.LABEL, None] > 0
     labels = torch.zeros_like(some)
     labels[..., data.LABEL] = True
@@ -536,10 +538,10 @@ def hide(rows: Tensor, share: float, rng: torch.Generator) -> Tensor:
         (0.35, sizes),
         (0.6, labels),
         (0.9, filled & some[..., :1]),  # some whole elements
-        (1.0, torch.where(filled, some, coin < 0.5)),  # any mix of entries, and perhaps which slots are empty
+        (1.0, torch.where(filled, some, length_told < 0.5)),  # any mix of entries, and perhaps which slots are empty
     ]
     known = torch.zeros_like(some)
-    for end, kept in reversed(tasks):
+    for end, kept in reversed(tasks):  # so that the first task whose end lies past the number has the last word
         known = torch.where(task < end * share, kept, known)
     with_page = dice[:, :1, data.PAGE.start, None] < 0.75  # three in four also give the page
     known[..., data.PAGE] = (task < share) & with_page
@@ -552,7 +554,9 @@ def make_batch(rows: Tensor, model: DolfinAR, rng: torch.Generator, warp: float 
     if model.cfg.sort:
         rows = rows.take_along_dim(order(rows), 1)
     given = hide(rows, model.cfg.conditions, rng)
-    index = order(given)  # given elements go where sampling will put them, or their slots would give their places away
+    # If the first slot always held the topmost box, a label there would give its place away, and a user's list would be
+    # read as an order. So sort again, by what is given and nothing else, as sampling will.
+    index = order(given)
     rows, given = rows.take_along_dim(index, 1), given.take_along_dim(index, 1)
     return encode(rows, model), ~encode(given, model).isnan()
 
@@ -636,14 +640,16 @@ def denoise(
         yield x, estimate
 
 
-def draw_counts(schema: data.Schema, requests: Sequence[data.Layout], luck: Tensor) -> Tensor:
+def draw_counts(model: DolfinAR, requests: Sequence[data.Layout], luck: Tensor) -> Tensor:
     """Departure: count first. The paper pads every layout with empty slots, and lets diffusion decide which stay so.
 
     We draw the number of elements from the training set's, and compute no padding. For a request, draw among the
-    layouts that are at least as long, and whose page has about its shape. `luck` is (B,), uniform in [0, 1).
+    layouts that are at least as long, and whose page has about its shape. `luck` is (B,) or (1,), uniform in [0, 1).
     """
-    width, height, count, how_many = torch.tensor(schema.frames).T  # (F,) each
     have = torch.tensor([len(a) for a in requests])
+    if not model.cfg.count_first:  # any more are for the empty slots to decide
+        return have
+    width, height, count, how_many = torch.tensor(model.schema.frames).T  # (F,) each page size and length in the data
     shape = torch.tensor([float(a.width / a.height) for a in requests])[:, None]
     unlike = (shape * height / width).log().abs().nan_to_num()  # (B, F); 0 if the request has no page
     chance = (how_many.log() - 20 * unlike - 1e3 * (count < have[:, None])).softmax(-1)
@@ -756,7 +762,8 @@ def fit(model: DolfinAR, dataset: data.Dataset, out: Path | None, state: dict[st
             # A step's random numbers depend on its number alone, so a resumed run draws the same ones.
             rng.manual_seed(zlib.crc32(f"{cfg.seed} {rank}".encode()) + step)
 
-            # A batch holds layouts of one length. Strides of the golden ratio visit each as often as it occurs.
+            # A batch holds layouts of one length, and more of them if they are short. Striding along the sorted
+            # lengths by the golden ratio visits each as often as it occurs, with no runs of short ones or long ones.
             n = lengths[int(step * 0.618034 % 1 * len(lengths))]
             size = min(math.ceil(tokens / n), 3 * cfg.batch)
             pick = torch.randint(len(pools[n]), (size,), generator=rng, device=device)
@@ -774,7 +781,8 @@ def fit(model: DolfinAR, dataset: data.Dataset, out: Path | None, state: dict[st
                 optimiser.step()
             with torch.no_grad():  # the average looks back over about the last twentieth of the run so far
                 torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (step + 1)))
-            losses.append(loss.detach())  # it stays on the device until the next report
+            if rank == 0:
+                losses.append(loss.detach())  # it stays on the device until the next report
 
             step, seconds, stop = step + 1, time.monotonic() - began, bool(interrupted)
             if processes > 1:  # agree on the clock, and on stopping
@@ -829,7 +837,7 @@ def train(
     """Train on a list of layouts, a name or a path, with any fields of Config. Only with `out` is anything written."""
     folder = Path(out) if out else None
     data.check_out(folder, source)
-    model, dataset = begin(source, {"fast": {}, "paper": PAPER}[preset] | settings, init, device)
+    model, dataset = begin(source, data.preset(preset, PAPER) | settings, init, device)
     fit(model, dataset, folder, {})
     return model
 
@@ -940,17 +948,20 @@ def stream(
     """The results for checked requests, in order, as they are finished. One that falls short is drawn again."""
     cfg, usual = replace(model.cfg, **how), model.schema.collisions
     rng = torch.Generator(model.device).manual_seed(seed)
+
+    def draw(requests: Sequence[data.Layout], lucky_numbers: int) -> list[data.Layout]:
+        luck = torch.rand(lucky_numbers, generator=rng, device=model.device).cpu()
+        counts = draw_counts(model, requests, luck) if complete else None
+        return sample(model, requests, counts, cfg, rng, roughness)
+
     for part in data.in_parts(asked, affordable(model, cfg)):
-        luck = torch.rand(len(part), generator=rng, device=model.device).cpu()
-        results = sample(model, part, luck if complete else None, cfg, rng, roughness)
+        results = draw(part, len(part))
         short = metrics.shortfall(results, usual) * [data.asks(a) for a in part]  # a free sample is one raw draw
         for _ in range(cfg.tries - 1):
             again = np.flatnonzero(short).tolist()
             if not again:
                 break
-            # These share their luck, so that like requests get one length and run as one batch.
-            luck = torch.rand(1, generator=rng, device=model.device).cpu().expand(len(again))
-            drawn = sample(model, [part[i] for i in again], luck if complete else None, cfg, rng, roughness)
+            drawn = draw([part[i] for i in again], 1)  # with one luck, like requests get one length and one batch
             for i, result, its_shortfall in zip(again, drawn, metrics.shortfall(drawn, usual), strict=True):
                 if its_shortfall < short[i]:
                     results[i], short[i] = result, its_shortfall
@@ -966,26 +977,27 @@ def affordable(model: DolfinAR, cfg: Config) -> int:
 def sample(
     model: DolfinAR,
     asked: Sequence[data.Layout],
-    luck: Tensor | None,
+    counts: Tensor | None,
     cfg: Config,
     rng: torch.Generator,
-    roughness: float,
+    rough: float,
 ) -> list[data.Layout]:
-    """One draw for each request. With `luck`, for `draw_counts`, the model may add elements."""
+    """One draw for each request, with exactly its own elements; or, given (B,) `counts`, filled up to so many."""
     schema = model.schema
     rows = to_rows(asked, model)
-    rows = rows if roughness and not schema.lines else orient(rows)
+    rows = rows if rough and not schema.lines else orient(rows)  # a rough box may be inverted, and must not be turned
     # The network is shown a page that it knows, of about the right shape. Boxes are fractions, and so fit either.
-    pages = data.nearest_pages(np.array([a.page[:2] for a in asked]), schema) / max(schema.pages[2])
+    pages = data.nearest_pages(np.array([a.page[:2] for a in asked]), schema) / schema.longest_side
     rows[..., data.PAGE] = torch.from_numpy(pages)[:, None] if cfg.conditions else math.nan
 
-    listed = torch.tensor([len(a) for a in asked])
-    counts = draw_counts(schema, asked, luck) if cfg.count_first and luck is not None else listed
     slot = torch.arange(schema.slots)
+    listed = torch.tensor([len(a) for a in asked])  # (B,)
+    if counts is None:
+        counts = listed
+    else:  # the slots past the listed ones are open, not empty: their class and all that follows it is unknown
+        rows[..., data.LABEL :][slot >= listed[:, None]] = math.nan
     filled = (slot < counts[:, None]).to(model.device)  # (B, slots) sure to hold an element
-    if luck is not None:  # the slots past the listed ones are open, not empty
-        rows[..., data.LABEL][slot >= listed[:, None]] = math.nan
-    lengths = counts if cfg.count_first else torch.full_like(counts, schema.slots)
+    lengths = counts if cfg.count_first else torch.full_like(counts, schema.slots)  # tokens that the network gets
 
     results = rows.nan_to_num()
     for n in lengths[lengths > 0].unique().tolist():
@@ -993,17 +1005,16 @@ def sample(
         for batch in (lengths == n).nonzero()[:, 0].split(at_once):
             index = order(rows[batch, :n])  # as in training, and undone below
             given = encode(rows[batch, :n].take_along_dim(index, 1), model)
-            x, _ = list(denoise(model, given, cfg, rng, roughness))[-1]
+            x, _ = list(denoise(model, given, cfg, rng, rough))[-1]
             results[batch, :n] = decode(x.take_along_dim(index.argsort(1), 1), model, filled[batch, :n])
-    return from_rows(results, model, data.keep(asked, "labels") if roughness else asked)
+    return from_rows(results, model, data.keep(asked, "labels") if rough else asked)
 
 
 def trajectory(model: DolfinAR, seed: int = 0) -> tuple[list[data.Layout], list[data.Layout]]:
     """One sample after each step: (the noisy layouts, the model's guesses at the finished one)."""
     rng = torch.Generator(model.device).manual_seed(seed)
-    n = model.schema.slots
-    if model.cfg.count_first:
-        n = int(draw_counts(model.schema, [data.Layout([])], torch.rand(1, generator=rng, device=model.device).cpu()))
+    luck = torch.rand(1, generator=rng, device=model.device).cpu()
+    n = int(draw_counts(model, [data.Layout([])], luck)) or model.schema.slots
     free = torch.full((1, n, TOKEN), math.nan, device=model.device)
     steps = zip(*denoise(model, free, model.cfg, rng), strict=True)
     noisy, guesses = (from_rows(decode(torch.cat(tokens), model), model) for tokens in steps)
@@ -1053,7 +1064,7 @@ def evaluate(model: DolfinAR, dataset: data.Dataset, out: Path) -> None:
 
 def train_command(words: Sequence[str]) -> None:
     args = data.flags(__doc__, Config).parse_args(words)
-    settings = (PAPER if args.preset == "paper" else {}) | data.settings(args, Config)
+    settings = data.preset(args.preset, PAPER) | data.settings(args, Config)
     name = data.run_name(NAME, args.dataset or "synthetic")
     if args.resume:
         out = args.out or data.latest_folder(name)

@@ -23,7 +23,7 @@ import re
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -653,7 +653,8 @@ def fit(model: LTNet, dataset: data.Dataset, out: Path | None, state: dict[str, 
             adamw.step()
             with torch.no_grad():  # the average looks back over about the last twentieth of the run so far
                 torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (step + 1)))
-            losses.append(total.detach())  # it stays on the device until the next report
+            if rank == 0:
+                losses.append(total.detach())  # it stays on the device until the next report
 
             step, seconds, stop = step + 1, time.monotonic() - began, bool(interrupted)
             if processes > 1:  # agree on the clock, and on stopping
@@ -707,7 +708,7 @@ def train(
     """Train on a list of layouts, a name or a path, with any fields of Config. Only with `out` is anything written."""
     folder = Path(out) if out else None
     data.check_out(folder, source)
-    model, dataset = begin(source, {"fast": {}, "paper": PAPER}[preset] | settings, init, device)
+    model, dataset = begin(source, data.preset(preset, PAPER) | settings, init, device)
     fit(model, dataset, folder, {})
     return model
 
@@ -738,6 +739,8 @@ def begin(
         own = set(map(data.fold, schema.predicates))
         schema = replace(schema, predicates=schema.predicates + [p for p in data.RELATIONS if p not in own])
         needed = max(needed, schema.slots)
+    if needed > cfg.sentences:  # the limit has risen, so other scenes may pass it now
+        return begin(source, settings | {"sentences": needed}, init, device)
     cfg = replace(cfg, sentences=max(needed, settings.get("sentences", 1)))
     if not cfg.batch:
         batch = 128 if size > 10_000 else 32
@@ -814,24 +817,24 @@ EVERYDAY = {
     "right of": "on the right of",
     "surrounding": "around",
 }
-PLURALS = {"people": "person", "men": "man", "women": "woman", "children": "child"}
-COUNTS = {"one": "1", "another": "2", "two": "12", "three": "123", "four": "1234", "five": "12345"}  # which of a kind
-FILLERS = {"a", "an", "the", "is", "are", "there", "and", "to"}
+PLURALS = {"people": "person", "men": "man", "women": "woman", "children": "child", "knives": "knife", "mice": "mouse"}
+COUNTS = {word: n for n, word in enumerate("one two three four five six seven eight nine".split(), 1)}
+COUNTS |= {str(n): n for n in COUNTS.values()}
+FILLERS = {"a", "an", "the", "is", "are", "there", "and", "to", "another", *COUNTS}
+STOPS = ";,.!"
 
 
-def phrases(text: str, known: set[str]) -> Iterator[tuple[str, Sequence[str]]]:
-    """The longest known phrases in a text, each with the numbers of its objects: "two dogs" are 1 and 2."""
-    pattern = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
-    numbers = ""
-    for phrase, plural, number, other in re.findall(
-        rf"({pattern})(e?s)?(?: ?#(\w+))?(?![^ ;,.])|([;,.]|[^ ;,.]+)", text
-    ):
-        if phrase:
-            several = plural or phrase in PLURALS
-            yield PLURALS.get(phrase, phrase), [number] if number else numbers or ("12" if several else "1")
-        elif other not in FILLERS and other not in COUNTS:
-            yield other, ""
-        numbers = COUNTS.get(other, "")
+def phrases(text: str, known: Iterable[str]) -> Iterator[tuple[str, str, bool, str]]:
+    """The longest known phrases of a text, and the words between: (the word before it, it, is it plural, its #)."""
+    text = data.fold(text.replace("\n", ";"))
+    text = re.sub(r",(?=[^;.]*\band\b)", " ", text)  # the commas of a list do not end a sentence
+    longest_first = "|".join(map(re.escape, sorted([*known, *PLURALS], key=len, reverse=True)))
+    pattern = rf"({longest_first})(e?s)?(?: ?# ?(\w+))?(?![^ {STOPS}])|([{STOPS}]|[^ {STOPS}]+)"
+    before = ""
+    for phrase, plural, number, other in re.findall(pattern, text):
+        if other not in FILLERS:
+            yield before, PLURALS.get(phrase, phrase) or other, bool(plural) or phrase in PLURALS, number
+        before = other
 
 
 def parse_graph(text: str, model: LTNet) -> data.Layout:
@@ -842,19 +845,24 @@ def parse_graph(text: str, model: LTNet) -> data.Layout:
         table = things if meaning == "person" else predicates
         if meaning in table:
             table |= {word: table.get(word, table[meaning]) for word in words.split(", ")}
-    found = list(phrases(data.fold(text.replace("\n", ";")) + ";", {*things, *predicates, *PLURALS}))
+    found = list(phrases(text, things | predicates))
+    ahead = [word for _, word, _, _ in found] + [";", ";"]
 
     objects: dict[tuple[str, str], int] = {}  # by the word that was typed, so that a man and a woman are two
     relations, subjects, predicate, expecting = [], list[int](), "", False
-    for k, (word, numbers) in enumerate(found):
-        following = found[k + 1][0] if k + 1 < len(found) else ";"
-        a_relation_follows = following in predicates and following not in things
-        an_object_follows = not a_relation_follows and following not in ";,."
+    for k, (before, word, plural, number) in enumerate(found):
+        following, after_that = ahead[k + 1 : k + 3]
+        an_object_follows = following in things or following not in [*predicates, *STOPS]
         if word in predicates and subjects and not expecting and an_object_follows:
             predicate, expecting = predicates[word], True
         elif word in things:
-            names = [(word, str(k) if word == "[mask]" else number) for number in numbers]  # each [MASK] is another
-            group = [objects.setdefault(name, len(objects)) for name in names]
+            so_far = sum(name == word for name, _ in objects)
+            if before == "another" or word == "[mask]":
+                number = number or str(so_far + 1)
+            count = COUNTS.get(before, max(2, so_far) if plural else 1)  # "dogs" are all of them, or else two
+            numbers = [number] if number else map(str, range(1, count + 1))
+            group = [objects.setdefault((word, n), len(objects)) for n in numbers]
+            a_relation_follows = following in predicates and (following not in things or after_that in things)
             if predicate and not expecting and a_relation_follows:  # "a above b and c below d"
                 subjects, predicate = [], ""
             if predicate:
@@ -862,7 +870,7 @@ def parse_graph(text: str, model: LTNet) -> data.Layout:
             else:
                 subjects += group
             expecting = False
-        elif word in ";,.":
+        elif word in STOPS:
             subjects, predicate = [], ""
         else:
             known = ", ".join(model.words[MASK + 1 :])
@@ -1052,7 +1060,7 @@ def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
 
 def train_command(words: Sequence[str]) -> None:
     args = data.flags(__doc__, Config).parse_args(words)
-    settings = (PAPER if args.preset == "paper" else {}) | data.settings(args, Config)
+    settings = data.preset(args.preset, PAPER) | data.settings(args, Config)
     name = data.run_name(NAME, args.dataset or "scenes")
     if args.resume:
         out = args.out or data.latest_folder(name)

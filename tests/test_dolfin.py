@@ -127,7 +127,7 @@ def test_counts_follow_the_data_the_page_and_what_is_given():
         (data.Layout([], None, 500, 500), [0, 60, 0, 20]),
         (data.Layout(["a"] * 4), [0, 0, 0, 0, 80]),
     ]:
-        assert dolfin.draw_counts(of, [request] * 80, luck).bincount().tolist() == expected
+        assert dolfin.draw_counts(build(of=of), [request] * 80, luck).bincount().tolist() == expected
 
 
 def test_segment_hints_keep_their_digits_at_the_lowest_noise():

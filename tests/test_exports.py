@@ -196,6 +196,12 @@ def test_no_command_writes_over_or_into_what_it_reads(name, command):
     assert [f.read_bytes() for f in Path("mine").iterdir()] == [before]
 
 
+def test_splits_of_the_user_s_own_are_not_replaced(command):
+    data.write("project/splits/test.jsonl", make("synthetic", 1))
+    with pytest.raises(data.Error, match="did not write"):
+        command(data, f"{save('a.jsonl', PAGE)} --out project")
+
+
 def test_other_keys_travel_with_their_elements():
     record = PAGE | {"labels": list("abc"), "boxes": [[1, 1, 5, 5], [1, 1, 0, 0], [9, 9, 5, 5]]}
     [page] = data.load(save("a.jsonl", record | {"Font": [10, 11, 12], "image": "a.png"})).train

@@ -127,6 +127,19 @@ def test_a_masked_object_is_not_given_away_by_the_roll_call():
             [(0, "left of", 1), (2, "above", 3)],
         ),
         ("There is a dog. There are two hot dogs.", ["dog", "hot dog", "hot dog"], []),
+        (
+            "a dog, a person and a hot dog are in a café!",
+            ["dog", "person", "hot dog", "café"],
+            [(k, "inside", 3) for k in range(3)],
+        ),
+        ("a dog, another dog and another dog", ["dog"] * 3, []),
+        ("3 dogs. The dogs are in a café", ["dog"] * 3 + ["café"], [(k, "inside", 3) for k in range(3)]),
+        ("[MASK] # 1 above dog; [MASK]#1 in café", ["[MASK]", "dog", "café"], [(0, "above", 1), (0, "inside", 2)]),
+        (
+            "dog on café and man [MASK] hot dog",
+            ["dog", "café", "person", "hot dog"],
+            [(0, "above", 1), (2, "[MASK]", 3)],
+        ),
         ("person [MASK] dog", ["person", "dog"], [(0, "[MASK]", 1)]),
     ],
 )

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -263,7 +264,7 @@ def test_a_picture_that_cannot_be_written_ends_nothing(module, train):
 
 def test_running_out_of_memory_is_one_line_and_leaves_the_folder_usable(train, monkeypatch):
     at_step(monkeypatch, dolfin, 0, lambda _: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(SystemExit, match="out of memory. Lower --batch"):
+    with pytest.raises(SystemExit, match=r"out of memory\. Lower --batch"):
         data.run_command(lambda: train(dolfin, "--steps 2 --out run"))
     assert "from step 0" in train(dolfin, "--steps 2 --out run")
 
@@ -294,6 +295,15 @@ def test_a_card_that_does_not_work_and_a_mac_s_are_not_the_default(monkeypatch, 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setenv("LOCAL_RANK", "99")  # no machine has this card
     assert data.pick_device().type == "cpu" and "the GPU does not work" in capsys.readouterr().err
+
+
+def test_a_run_resumes_in_a_folder_named_for_its_data_and_under_a_limit_that_rose(command):
+    command(ltnet, f"--steps 2 --out scenes {TINY['ltnet']}")
+    assert "from step 2" in command(ltnet, "--resume --out scenes")
+    scenes = [replace(a, relations=[(0, "over", 1)] * (i % 6)) for i, a in enumerate(make("scenes", 40))]
+    data.write("a.jsonl", scenes)
+    command(ltnet, f"--dataset a.jsonl --sentences 3 --steps 2 --out run {TINY['ltnet']}")
+    assert "from step 2" in command(ltnet, "--resume --out run")
 
 
 def test_a_run_by_the_clock(train):
