@@ -946,6 +946,8 @@ def stream(
     model: DolfinAR, asked: list[data.Layout], complete: bool, seed: int, roughness: float = 0.0, **how: Any
 ) -> Iterator[data.Layout]:
     """The results for checked requests, in order, as they are finished. One that falls short is drawn again."""
+    if roughness:  # a rough layout has settled the kind of page, and overshooting would only move it further
+        how = {"lookahead": 0.0} | how
     cfg, usual = replace(model.cfg, **how), model.schema.collisions
     rng = torch.Generator(model.device).manual_seed(seed)
 

@@ -123,7 +123,7 @@ def sample(model: Denoiser, count: int) -> Tensor:
     return x
 
 
-def draw(rows: dict[str, Tensor], path: Path) -> None:
+def draw(rows: dict[str, Tensor]) -> Figure:
     """A row of pages for each title. An element's class is whichever of its last four numbers is the greatest."""
     colours = {"title": "tab:orange", "text": "tab:blue", "figure": "tab:green"}
     figure = Figure((12, 2 * len(rows)), layout="constrained")
@@ -136,8 +136,7 @@ def draw(rows: dict[str, Tensor], path: Path) -> None:
                 name = CLASSES[int(element[4:].argmax())]
                 if name != "empty":
                     ax.add_patch(Rectangle((x, y), w, h, color=colours[name], alpha=0.5))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+    return figure
 
 
 def main() -> None:
@@ -151,9 +150,10 @@ def main() -> None:
     model = Denoiser()
     before = sample(model, 8)
     train(model, pages, args.steps)
-    picture = args.out / "first_diffusion.png"
-    draw({"the data": pages, "before training": before, "after training": sample(model, 8)}, picture)
-    print(f"Wrote {picture}")
+    figure = draw({"the data": pages, "before training": before, "after training": sample(model, 8)})
+    args.out.mkdir(parents=True, exist_ok=True)
+    figure.savefig(args.out / "first_diffusion.png")
+    print(f"Wrote {args.out / 'first_diffusion.png'}")
 
 
 if __name__ == "__main__":

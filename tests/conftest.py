@@ -25,6 +25,7 @@ def sandbox(tmp_path, monkeypatch):
     """Each test has its own folder and data home, and any download ends at a closed port on this machine."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LAYOUT_DATA", str(tmp_path / "home"))
+    monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for name in "https_proxy", "HTTPS_PROXY":
         monkeypatch.setenv(name, "http://127.0.0.1:9")

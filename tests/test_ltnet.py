@@ -134,7 +134,7 @@ def test_a_masked_object_is_not_given_away_by_the_roll_call():
         ),
         ("a dog, another dog and another dog", ["dog"] * 3, []),
         ("3 dogs. The dogs are in a café", ["dog"] * 3 + ["café"], [(k, "inside", 3) for k in range(3)]),
-        ("[MASK] # 1 above dog; [MASK]#1 in café", ["[MASK]", "dog", "café"], [(0, "above", 1), (0, "inside", 2)]),
+        ("[MASK] # 1 above dog; [MASK]#1 in [MASK]", ["[MASK]", "dog", "[MASK]"], [(0, "above", 1), (0, "inside", 2)]),
         (
             "dog on café and man [MASK] hot dog",
             ["dog", "café", "person", "hot dog"],

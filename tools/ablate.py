@@ -28,7 +28,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 import data  # noqa: E402
 
-PAGES = "--dataset publaynet --steps 1500 --batch 64 --conditions 0 --layers 4 --width 64"
+PAGES = "--dataset publaynet --steps 1000 --batch 64 --conditions 0 --layers 4 --width 64"
 DOLFIN, LTNET = f"dolfin.py {PAGES}", "ltnet.py --dataset coco --steps 500 --batch 64"
 LADDER = {  # each row has the flags of those above it too
     "The paper's method": f"{DOLFIN} --preset paper --heads 4 --mlp 2 --lr 3e-3 --decay 0.9 --sample-steps 30",
@@ -41,8 +41,7 @@ LADDER = {  # each row has the flags of those above it too
     "+ our sampler": " --sampler ddim --sample-steps 16 --lookahead .6 --early-eta .2 --late-noise .2 --guidance .5",
 }
 UNDO = ["--no-count-first", "--sort", "--no-bayes", "--no-second-look", "--no-hints", "--no-focus", "--shift 2.5"]
-UNDO += ["--box-scale 1", "--predict noise", "--schedule linear", "--optimiser adamw --lr 3e-3", "--mlp 4"]
-UNDO += ["--lookahead 0", "--early-eta 1", "--late-noise 1", "--guidance 0"]
+UNDO += ["--optimiser adamw --lr 3e-3", "--lookahead 0", "--early-eta 1", "--late-noise 1", "--guidance 0"]
 UNDO_LTNET = ["--no-links", "--kl-weight 0.1 --kl-unit 1", "--kl-weight 0", "--pretrain 0.5 --finetune-lr 1e-5"]
 UNDO_LTNET += ["--iou-weight 0", "--refine 1", "--temperature 1", "--dropout 0.1"]
 PLAIN = "--no-hints --no-second-look --no-bayes --no-focus --box-scale 1"  # what a latent space leaves possible
