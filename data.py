@@ -128,11 +128,11 @@ def corners(xywh: np.ndarray) -> np.ndarray:
     return np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])
 
 
-def faults(xywh: np.ndarray, lines: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Which elements are empty or inverted, and which are off the page. A margin of 0.2% forgives a tool's rounding."""
+def faults(xywh: np.ndarray, lines: bool, margin: float = 0.002) -> tuple[np.ndarray, np.ndarray]:
+    """Which elements are empty or inverted, and which are off the page. The margin forgives a tool's rounding."""
     size = xywh[:, 2:]
     empty = np.all(size == 0, axis=1) if lines else np.any(size <= 0, axis=1)
-    outside = (abs(corners(xywh) - 0.5) > 0.502).any(1)
+    outside = (abs(corners(xywh) - 0.5) > 0.5 + margin).any(1)
     return empty, outside & ~empty
 
 
@@ -299,9 +299,9 @@ def upright(box: list[float], attributes: object) -> list[float]:
     """CVAT gives a turned box as it was before the turn. This is the upright box around it."""
     if not isinstance(attributes, dict) or not attributes.get("rotation"):
         return box
-    angle = math.radians(attributes["rotation"])
+    angle = math.radians(float(attributes["rotation"]))
     cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
-    start, size = np.reshape(box, (2, 2))
+    start, size = np.array(box, float).reshape(2, 2)
     turned = cos * size + sin * size[::-1]  # w' = w cos + h sin, and h' likewise. The centre stays
     return np.round([*start + (size - turned) / 2, *turned], 6).tolist()
 
@@ -646,8 +646,10 @@ def split(parts: Splits, counts: Counter[str]) -> Splits:
         own = {"test": own["val"]}
     cut: Splits = {"train": [], "val": [], "test": []}
     first: dict[int, str] = {}  # the split of the first layout that had each signature
-    for a in parts["train"]:
-        percent = zlib.crc32(a.id.encode("utf-8", "replace")) % 100
+    percents = [zlib.crc32(a.id.encode("utf-8", "replace")) % 100 for a in parts["train"]]
+    if percents and np.median(percents) < 15:  # the ids are all one, or these are another set's held-out layouts
+        percents = [zlib.crc32(str(i).encode()) % 100 for i in range(len(percents))]
+    for a, percent in zip(parts["train"], percents, strict=True):
         name = "test" if percent < 10 else "val" if percent < 15 else "train"
         key = signature(a)
         if key not in first:
@@ -777,7 +779,7 @@ def load(source: Source, slots: int = 0, fewest: int = 1, min_area: float = 0.0,
     parts = split(parts, counts)
     notes = [what.format(count) for what, count in counts.items() if count]
     if not parts["train"]:
-        raise Error(f"{name}: nothing is left to train on: {'; '.join(notes) or 'all the layouts have one id'}")
+        raise Error(f"{name}: nothing is left to train on: {'; '.join(notes)}")
     schema = summarise(name, parts, slots, notes)
     sizes = ", ".join(f"{len(part):,} {s}" for s, part in parts.items())
     kind = "segments" if schema.lines else f"boxes of {len(schema.labels)} classes"
@@ -920,7 +922,7 @@ def check_fit(a: Layout, schema: Schema) -> None:
     """Refuse boxes that no model could place. What is left open counts as small as can be."""
     xywh = a.boxes / a.page  # what is left open is NaN, and fails no comparison
     least = np.nan_to_num(xywh, nan=1e-9)
-    for number in np.flatnonzero(np.any(faults(least, lines=False), 0)):
+    for number in np.flatnonzero(np.any(faults(least, False, margin=0.02), 0)):  # a background may bleed a little
         box = f"box {number + 1}, {a.boxes[number].tolist()},".replace("nan", "null")
         raise Error(f"{box} is empty, or does not fit on a page of {a.width:g} x {a.height:g}")
     # Even boxes that each fit may not fit together, if the model has learned that boxes keep apart.

@@ -841,6 +841,10 @@ def parse_graph(text: str, model: LTNet) -> data.Layout:
     """Read "two dogs are under an umbrella; cat left of dog#2". The vocabulary says where each name ends."""
     things = {data.fold(word): word for word in model.words[MASK : model.first_predicate]}
     predicates = {data.fold(word): word for word in ["[MASK]", *model.words[model.first_predicate :]]}
+    for word, meaning in list(predicates.items()):  # "ride" is also "riding", and "sit on" is "sitting on" or "sits on"
+        verb = word.split()[0]
+        for form in verb.removesuffix("e") + "ing", verb + verb[-1] + "ing", verb + "s":
+            predicates.setdefault(word.replace(verb, form, 1), meaning)
     for meaning, words in EVERYDAY.items():
         table = things if meaning == "person" else predicates
         if meaning in table:

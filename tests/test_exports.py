@@ -76,6 +76,11 @@ def test_copies_never_cross_a_split_that_we_cut():
     assert f"left out {2 * len(held_out)} copies" in dataset.report and len(train) + 3 * len(held_out) == 300
 
 
+def test_a_held_out_split_can_be_trained_on():
+    held_out = data.load(make("scenes", 500)).test
+    assert 0.7 < len(data.load(held_out).train) / len(held_out) < 1
+
+
 def test_null_ids_are_missing_ids():
     with_null, without = (data.load(save("a.jsonl", *pages(60, **ids))) for ids in ({"id": None}, {}))
     assert [a.id for a in with_null.test] == [a.id for a in without.test] != []

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -165,6 +166,12 @@ def test_typed_graphs(text, labels, relations):
 def test_bad_graphs(text, message):
     with pytest.raises(data.Error, match=message):
         ltnet.generate(build(), [text])
+
+
+def test_verbs_in_their_everyday_forms_and_the_model_s_own_words_first():
+    model = ltnet.LTNet(ltnet.Config(width=8), replace(WORDS, predicates=["ride", "hold", "sit on", "on", "above"]))
+    graph = ltnet.parse_graph("A woman is riding a dog and holding a hot dog; dog sitting on café; dog on café", model)
+    assert [p for _, p, _ in graph.relations] == ["ride", "hold", "sit on", "on"]
 
 
 def test_pretrained_weights(command):

@@ -105,6 +105,11 @@ def test_a_request_that_cannot_be_met_is_named_before_any_sampling(ask, changes,
     assert not Path("out").exists()
 
 
+def test_a_given_box_may_bleed_a_little(ask):
+    [result], _ = ask("--keep boxes", LETTER | {"labels": ["figure"], "boxes": [[-3, -3, 618, 200]]})
+    assert result.boxes[0].tolist() == [-3, -3, 618, 200]
+
+
 def test_relations_are_kept_and_checked(ask):
     impossible = [[0, "above", 1], [1, "above", 0]]
     [result], printed = ask("", LETTER | {"labels": ["figure", "text"], "relations": impossible})
