@@ -86,9 +86,9 @@ class Config:
     sampler: str = data.setting("ddim", "ddim or ddpm", "ddim", "ddpm")
     sample_steps: int = data.setting(16, "noise levels visited in sampling", 1, 1000)
     eta: float = data.setting(1.0, "fresh noise in a DDIM step: from 0, none, to 1, as much as DDPM", 0, 1)
-    early_eta: float = data.setting(0.2, "scales eta in the first steps, where the kind of page is decided", 0, 1)
-    late_noise: float = data.setting(0.2, "scales the fresh noise in the last steps, where edges settle", 0, 1)
-    lookahead: float = data.setting(0.6, "how far a DDIM step extends the trend of its estimates", 0, 1)
+    early_eta: float = data.setting(0.4, "scales eta in the first steps, where the kind of page is decided", 0, 1)
+    late_noise: float = data.setting(0.0, "scales the fresh noise in the last steps, where edges settle", 0, 1)
+    lookahead: float = data.setting(0.55, "how far a DDIM step extends the trend of its estimates", 0, 1)
     tries: int = data.setting(8, "most draws for a request whose boxes collide; the best is kept", 1, 1000)
 
     def __post_init__(self) -> None:
@@ -622,7 +622,7 @@ def denoise(
     x, previous = torch.where(known, given, x), None
     levels = schedule.levels(min(cfg.sample_steps, top), top)[:, None]
     for step, (t, u) in enumerate(pairwise(levels), 1):  # from level t to a cleaner u
-        early, late = schedule.s[u] > 0.7, schedule.s[u] < 0.3
+        early, late = schedule.s[u] > 0.7, schedule.s[u] < 0.12
         estimate = predict(model, x, t, known, limit)
         if step == len(levels) - 1:  # level 0 is the estimate itself
             x = estimate

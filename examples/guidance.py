@@ -7,11 +7,10 @@ told". So one network learns both p(page | property) and p(page). Sampling asks 
 
     output = untold + weight * (told - untold)
 
-In a copy of dolfin.py, edit TOKEN, `to_rows`, `encode`, `make_batch` and `Dolfin.answer`. Here we swap them in.
+In a copy of dolfin.py, edit TOKEN, `encode`, `make_batch` and `Dolfin.answer`. Here we swap them in.
 """
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -29,15 +28,12 @@ def has_property(a: data.Layout) -> bool:
     return a.labels.count("figure") >= 2
 
 
-def to_rows(layouts: Sequence[data.Layout], model: dolfin.Dolfin) -> Tensor:
-    """One more column. An empty request asks for the property."""
-    rows = data.to_rows(layouts, model.schema)
-    signs = torch.tensor([1.0 if has_property(a) or not len(a) else -1.0 for a in layouts])
-    return torch.cat([rows, signs[:, None, None].expand(-1, rows.shape[1], 1)], -1).to(model.device)
-
-
 def encode(rows: Tensor, model: dolfin.Dolfin) -> Tensor:
-    return torch.cat([plain_encode(rows, model), rows[..., data.ROW :]], -1)
+    """A training page is told whether it has the property. A request whose labels are open asks for it."""
+    labels = rows[..., data.LABEL, None]  # (B, N, 1)
+    [figure] = data.find(["figure"], model.schema.labels)
+    has_it = ((labels == 1 + figure).sum(1, keepdim=True) >= 2) | labels.isnan()
+    return torch.cat([plain_encode(rows, model), torch.where(has_it, 1.0, -1.0)], -1)
 
 
 def make_batch(rows: Tensor, model: dolfin.Dolfin, rng: torch.Generator, warp: float = 0.0) -> tuple[Tensor, Tensor]:
@@ -66,7 +62,7 @@ def main() -> None:
     args = data.flags(__doc__, dolfin.Config).parse_args()
     source, settings = args.dataset or "synthetic", data.settings(args, dolfin.Config)
     samples = {"unchanged": dolfin.generate(dolfin.train(source, **settings), 1000)}
-    vars(dolfin).update(TOKEN=17, to_rows=to_rows, encode=encode, make_batch=make_batch, Dolfin=Guided)
+    vars(dolfin).update(TOKEN=17, encode=encode, make_batch=make_batch, Dolfin=Guided)
     model = dolfin.train(source, **settings)
     for Guided.weight in 0, 1, 2, 4:
         samples[f"weight {Guided.weight}"] = dolfin.generate(model, 1000)

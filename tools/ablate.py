@@ -38,7 +38,7 @@ LADDER = {  # each row has the flags of those above it too
     "+ hints": " --hints",
     "+ classes by Bayes' rule": " --bayes",
     "+ a second look": " --second-look",
-    "+ our sampler": " --sampler ddim --sample-steps 16 --lookahead .6 --early-eta .2 --late-noise .2 --guidance .5",
+    "+ our sampler": " --sampler ddim --sample-steps 16 --lookahead .55 --early-eta .4 --late-noise 0 --guidance .5",
 }
 UNDO = ["--no-count-first", "--sort", "--no-bayes", "--no-second-look", "--no-hints", "--no-focus", "--shift 2.5"]
 UNDO += ["--optimiser adamw --lr 3e-3", "--lookahead 0", "--early-eta 1", "--late-noise 1", "--guidance 0"]

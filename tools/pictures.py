@@ -63,7 +63,7 @@ def pretrained(out: Path) -> None:
     }
     data.draw(shown, out / "conditions.png", labels)
 
-    graph = "figure above text; title below figure; table right of text"
+    graph = "figure above text#1; text#2 left of text#3; table below text#1"
     placed = ltnet.generate(ltnet.load(ROOT / "pretrained/ltnet_publaynet.pt", "cpu"), [graph] * 6)
     shown = {f"LT-Net: {graph}": placed, "Tidied by Dolfin": dolfin.generate(model, placed, roughness=0.1)}
     data.draw(shown, out / "relations.png", labels)
