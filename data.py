@@ -8,6 +8,7 @@ To follow a model, you need only `Layout` and section 5.
 """
 
 import argparse
+import codecs
 import gc
 import hashlib
 import io
@@ -31,7 +32,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -192,11 +193,12 @@ def at(where: object) -> Iterator[None]:
         raise Error(f"{where}: {e}") from None
 
 
+@lru_cache(maxsize=4096, typed=True)  # so there is one copy of each name, however many boxes carry it
 def as_name(label: object) -> str:
     """A label or a predicate from a file, as text."""
     if type(label) not in (str, int) or label == "":
         raise Error(f"{label!r} is not a name: use text or a whole number")
-    return sys.intern(str(label))  # one copy of each name, however many boxes carry it
+    return str(label)
 
 
 def parse(record: Any, request: bool = False) -> Layout:
@@ -209,18 +211,19 @@ def parse(record: Any, request: bool = False) -> Layout:
         raise Error(f"expected one layout, whose 'labels' is a list of names, and found {str(record)[:60]}; {FORMATS}")
     if len(labels) > MAX_READ:
         raise Error(f"{len(labels):,} elements in one layout; the limit is {MAX_READ:,}")
-    a = Layout([None if request and name is None else as_name(name) for name in labels], np.empty(0))
+    labels = [None if request and name is None else as_name(name) for name in labels]
 
     # Missing shapes and nulls become NaN, which only a request may hold.
-    shapes = r.get(kind) or [None] * len(a)
-    shapes = [[None] * 4 if row is None else row for row in shapes]
-    if not all(type(row) is list and len(row) == 4 for row in shapes):
+    shapes = r.get(kind) or [None] * len(labels)
+    if None in shapes:
+        shapes = [[None] * 4 if row is None else row for row in shapes]
+    if set(map(type, shapes)) - {list} or set(map(len, shapes)) - {4}:
         raise Error(f"each of the {kind} must be a list of four numbers")
-    if len(shapes) != len(a):
-        raise Error(f"{len(shapes)} boxes but {len(a)} labels")
-    a.boxes = None
-    setattr(a, kind, np.array(shapes, float).reshape(-1, 4))
-    if not request and not np.isfinite(a.shapes).all():
+    if len(shapes) != len(labels):
+        raise Error(f"{len(shapes)} boxes but {len(labels)} labels")
+    array = np.array(shapes, float)
+    a = Layout(labels, lines=array) if kind == "lines" else Layout(labels, array)
+    if not request and not np.isfinite(array).all():
         raise Error(f"the {kind} are missing, or hold NaN, null or infinity")
 
     # The page is needed to place boxes, so an image that nobody labelled may lack it.
@@ -243,13 +246,12 @@ def parse(record: Any, request: bool = False) -> Layout:
     return a
 
 
-def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each record of a JSON Lines file, and where it stands."""
+def json_lines(path: Path) -> Iterator[tuple[str, bytes]]:
+    """Where each record of a JSON Lines file stands, and its text."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            with at(f"{path}, line {number}"):
-                if text := line.decode("utf-8-sig").strip():
-                    yield f"line {number}", json.loads(text)
+            if text := line.removeprefix(codecs.BOM_UTF8).strip():
+                yield f"line {number}", text
 
 
 def without_mask(entry: dict[str, Any]) -> dict[str, Any]:
@@ -345,6 +347,19 @@ def read_layoutdm(path: Path) -> list[Layout]:
         return [Layout(labels[i:j], xywh[i:j] * (w, h, w, h), w, h, str(id)) for (i, j), (w, h), id in spans]
 
 
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Python would search millions of new lists for cycles, again and again: half of the time to load a large set."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@no_collection()
 def read(path: str | Path, request: bool = False) -> list[Layout]:
     """Every layout of a file, as it stands."""
     path = Path(path).expanduser()
@@ -352,19 +367,19 @@ def read(path: str | Path, request: bool = False) -> list[Layout]:
         raise Error(f"{path}: no such file")
     if path.suffix.lower() == ".pt":
         return read_layoutdm(path)
+    records = json_file(path) if path.suffix.lower() == ".json" else json_lines(path)
     layouts: list[Layout] = []
-    gc.disable()  # it would search millions of new lists for cycles, again and again: half of the time
-    try:
-        for where, record in json_file(path) if path.suffix.lower() == ".json" else json_lines(path):
-            with at(f"{path}, {where}"):
-                a = parse(record, request)
-                a.id = a.id or str(len(layouts) + 1)
-                a.origin = f"{path}, {where}, " if request else ""
-                layouts.append(a)
-                if (a.lines is None) != (layouts[0].lines is None):
-                    raise Error("one file holds either boxes or lines, not both")
-    finally:
-        gc.enable()
+    for where, record in records:
+        try:
+            a = parse(json.loads(record.decode()) if isinstance(record, bytes) else record, request)
+            if layouts and (a.lines is None) != (layouts[0].lines is None):
+                raise Error("one file holds either boxes or lines, not both")
+        except Exception:
+            with at(f"{path}, {where}"):  # only now, because entering it for every line is slow
+                raise
+        a.id = a.id or str(len(layouts) + 1)
+        a.origin = f"{path}, {where}, " if request else ""
+        layouts.append(a)
     if not layouts:
         raise Error(f"{path}: the file holds no layouts")
     return layouts
@@ -597,7 +612,8 @@ def check_scale(layouts: Sequence[Layout], source: object) -> None:
 def check_units(layouts: Sequence[Layout], source: object) -> None:
     """Refuse boxes in some other convention, which would otherwise train a wrong model without a word."""
     check_scale(layouts, source)
-    ends = corners(flatten(layouts)[0]).reshape(-1, 2, 2)
+    some = layouts[:: len(layouts) // 20_000 + 1]  # enough to tell
+    ends = corners(flatten(some)[0]).reshape(-1, 2, 2)
     whole = abs(np.diff(ends, axis=1)) + 1e-9
     visible = abs(np.diff(ends.clip(0, 1), axis=1)) + 1e-9
     lost = 1 - (visible / whole).prod(2)  # the share of each box that is off its page: in sound data, under 0.1%
@@ -746,6 +762,7 @@ def keep_numbers(schema: Schema, earlier: Schema) -> Schema:
     return replace(schema, labels=labels, unused=unused)
 
 
+@no_collection()
 def load(source: Source, slots: int = 0, fewest: int = 1, min_area: float = 0.0, relations: int = 10**9) -> Dataset:
     """Layouts made ready for training: checked, cleaned and split, with every drop counted."""
     if isinstance(source, str | Path):
@@ -774,8 +791,9 @@ def load(source: Source, slots: int = 0, fewest: int = 1, min_area: float = 0.0,
         f"layouts with more than {relations} relations": lambda a: len(a.relations) > relations,
     }
     for (what, fails), part in itertools.product(unfit.items(), parts.values()):
-        counts["dropped {:,} " + what] += sum(map(fails, part))
+        before = len(part)
         part[:] = itertools.filterfalse(fails, part)
+        counts["dropped {:,} " + what] += before - len(part)
     parts = split(parts, counts)
     notes = [what.format(count) for what, count in counts.items() if count]
     if not parts["train"]:
@@ -925,9 +943,10 @@ def check_fit(a: Layout, schema: Schema) -> None:
     for number in np.flatnonzero(np.any(faults(least, False, margin=0.02), 0)):  # a background may bleed a little
         box = f"box {number + 1}, {a.boxes[number].tolist()},".replace("nan", "null")
         raise Error(f"{box} is empty, or does not fit on a page of {a.width:g} x {a.height:g}")
-    # Even boxes that each fit may not fit together, if the model has learned that boxes keep apart.
+    # Even boxes that each fit may not fit together, if the model has learned that boxes keep apart. The margin
+    # is for the rare real page whose boxes do overlap: a file of real pages must be a valid request.
     area = (least[:, 2] * least[:, 3]).sum()
-    if area > 1.01 and schema.collisions[0] == 0 and np.isnan(xywh).any():
+    if area > 1.5 and schema.collisions[0] == 0 and np.isnan(xywh).any():
         raise Error(f"its boxes need {area:.0%} of the page, and this model's boxes do not overlap")
 
 

@@ -658,7 +658,7 @@ def rough_start(model: Dolfin, rough: Tensor, roughness: float, noise: Tensor) -
     return a[top] * rough.nan_to_num() + s[top] * noise, top
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def denoise(
     model: Dolfin, given: Tensor, cfg: Config, rng: torch.Generator, roughness: float = 0.0
 ) -> Iterator[tuple[Tensor, Tensor]]:
@@ -705,7 +705,7 @@ def draw_counts(model: Dolfin, requests: Sequence[data.Layout], luck: Tensor) ->
     """Departure: count first. The paper pads every layout with empty slots, and lets diffusion decide which stay so.
 
     We draw the number of elements from the training set's, and compute no padding. For a request, draw among the
-    layouts that are at least as long, and whose page has about its shape. `luck` is (B,) or (1,), uniform in [0, 1).
+    layouts that are at least as long, and whose page has about its shape. `luck` is (B,), uniform in [0, 1).
     """
     have = torch.tensor([len(a) for a in requests])
     if not model.cfg.count_first:  # any more are for the empty slots to decide
@@ -1014,17 +1014,19 @@ def stream(
 
     def draw(requests: Sequence[data.Layout], lucky_numbers: int) -> list[data.Layout]:
         luck = torch.rand(lucky_numbers, generator=rng, device=model.device).cpu()
+        luck = luck[torch.arange(len(requests)) % lucky_numbers]
         counts = draw_counts(model, requests, luck) if complete else None
         return sample(model, requests, counts, cfg, rng, roughness)
 
     for part in data.in_parts(asked, affordable(model, cfg)):
-        results = draw(part, len(part))
+        # Each length is a batch of its own, and many small batches are slow. So a few requests share their luck.
+        results = draw(part, 5 if len(part) <= 100 and data.asks(part[0]) else len(part))
         short = metrics.shortfall(results, usual) * [data.asks(a) for a in part]  # a free sample is one raw draw
         for _ in range(cfg.tries - 1):
             again = np.flatnonzero(short).tolist()
             if not again:
                 break
-            drawn = draw([part[i] for i in again], 1)  # with one luck, like requests get one length and one batch
+            drawn = draw([part[i] for i in again], 1)
             for i, result, its_shortfall in zip(again, drawn, metrics.shortfall(drawn, usual), strict=True):
                 if its_shortfall < short[i]:
                     results[i], short[i] = result, its_shortfall

@@ -93,7 +93,7 @@ def test_only_unusual_collisions_fall_short():
         ({"boxes": [[600, 0, 50, 10]]}, "--keep boxes", "does not fit"),
         ({"boxes": [[700, None, None, None]]}, "", "does not fit"),
         ({"boxes": [[10, 10, -5, 10]]}, "--keep boxes", "is empty"),
-        ({"labels": ["text"] * 2, "boxes": [[0, 0, 600, 500]] * 2}, "--keep sizes", "need 124% of the page"),
+        ({"labels": ["text"] * 3, "boxes": [[0, 0, 600, 500]] * 3}, "--keep sizes", "need 186% of the page"),
         ({"boxes": [None]}, "--keep rough", "every box must be there"),
         ({"labels": ["text"] * 3, "boxes": None}, "--elements 2", "more than --elements"),
     ],
@@ -103,6 +103,11 @@ def test_a_request_that_cannot_be_met_is_named_before_any_sampling(ask, changes,
     with pytest.raises(data.Error, match=f"ask.jsonl, line 2, request job: .*{reason}"):
         ask(flags, good, good | {"id": "job"} | changes)
     assert not Path("out").exists()
+
+
+def test_every_real_page_is_a_valid_request(shared):
+    pages = [a for a in data.read(shared / "data/publaynet/pages.jsonl") if len(a) <= 16]
+    assert len(data.check_requests(data.keep(pages, "sizes"), dolfin.load().schema)) == 10_371
 
 
 def test_a_given_box_may_bleed_a_little(ask):

@@ -44,7 +44,7 @@ UNDO = ["--no-count-first", "--sort", "--no-bayes", "--no-second-look", "--no-hi
 UNDO += ["--optimiser adamw --lr 3e-3", "--lookahead 0", "--early-eta 1", "--late-noise 1", "--guidance 0"]
 UNDO_LTNET = ["--no-links", "--kl-weight 0.1 --kl-unit 1", "--kl-weight 0", "--pretrain 0.5 --finetune-lr 1e-5"]
 UNDO_LTNET += ["--iou-weight 0", "--refine 1", "--temperature 1", "--dropout 0.1"]
-PLAIN = "--no-hints --no-second-look --no-bayes --no-focus --box-scale 1"  # what a latent space leaves possible
+PLAIN = "--no-hints --no-second-look --no-bayes --no-focus --box-scale 1 --sort"  # what a latent space leaves possible
 WORDS = f"{LTNET} --steps 1500 --pretrain 0.99 --no-links"  # with links, the object IDs would work in two ways
 
 BOXES = ["alignment", "overlap", "clean", "coverage"]
@@ -60,7 +60,7 @@ STUDIES = {  # name: (the keys of metrics.json to show, each row's command)
             for n, D in [(4, 384), (4, 512), (8, 512)]
         },
     ),
-    "latent": (BOXES, {"Tokens": f"{DOLFIN} {PLAIN}", "MLP latents": f"examples/latent.py {PAGES}"}),
+    "latent": (BOXES, {"Tokens": f"{DOLFIN} {PLAIN}", "MLP latents": f"examples/latent.py {PAGES} {PLAIN}"}),
     "flow": (BOXES, {"Diffusion": DOLFIN, "Flow matching": f"examples/flow_matching.py {PAGES}"}),
     "feedback": (
         BOXES,
