@@ -1408,9 +1408,7 @@ def rebuilding(saved: dict[str, Any], name: str) -> Iterator[None]:
     except (TypeError, RuntimeError):
         raise Error(f"that checkpoint, written by {saved['model']}.py, does not fit the network in {name}.py") from None
     if saved["model"] != name:
-        note(
-            f"These weights are {saved['model']}.py's, and suit {name}.py only as far as its method is the same"
-        )
+        note(f"These weights are {saved['model']}.py's, and suit {name}.py only as far as its method is the same")
 
 
 def resume(
