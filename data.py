@@ -888,7 +888,9 @@ def place(request: Layout, xywh: np.ndarray, schema: Schema) -> Layout:
 
 def keep(layouts: Sequence[Layout], what: str) -> list[Layout]:
     """Turn layouts into requests that keep their "labels", their labels and "sizes", or their whole "boxes"."""
-    mask = {"labels": [np.nan] * 4, "sizes": [np.nan, np.nan, 1, 1]}.get(what, [1] * 4)
+    if what == "sizes" and any(a.lines is not None for a in layouts):
+        raise Error("a line segment has two ends, and no size to keep")
+    mask = {"labels": [np.nan] * 4, "sizes": [np.nan, np.nan, 1, 1], "boxes": [1] * 4}[what]
     return [a.with_shapes(a.shapes * mask) for a in layouts]
 
 
@@ -971,7 +973,8 @@ def read_requests(args: argparse.Namespace) -> tuple[list[Layout], bool, float]:
     if args.labels is not None and not labels:
         raise Error('--labels is empty; write it like "title,text,text,figure"')
     requests = []
-    for a in keep(read(args.given, request=True), args.keep) if args.given else [Layout(labels)]:
+    records = read(args.given, request=True) if args.given else [Layout(labels)]
+    for a in keep(records, args.keep) if args.keep in ("labels", "sizes") else records:
         if args.page:  # what was given keeps its place on the new page
             scale = np.nan_to_num(np.tile(args.page, 2) / a.page, nan=1)
             a = a.with_shapes(a.shapes * scale, width=args.page[0], height=args.page[1])

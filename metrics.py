@@ -649,7 +649,8 @@ def tasks(real: Layouts) -> dict[str, list[data.Layout]]:
     rng = random.Random(0)
     shuffled = [replace(a, relations=()).select(rng.sample(range(len(a)), len(a))) for a in real]
     quarters = [a.select(range(math.ceil(len(a) / 4))) for a in shuffled]
-    return {"labels": data.keep(shuffled, "labels"), "sizes": data.keep(shuffled, "sizes"), "completion": quarters}
+    kinds = ["labels", "sizes"] if real[0].lines is None else []  # segments have neither
+    return {what: data.keep(shuffled, what) for what in kinds} | {"completion": quarters}
 
 
 def jitter(a: data.Layout, deviation: float, rng: np.random.Generator) -> data.Layout:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ROOT, save, schema, shake
+from conftest import ROOT, make, save, schema, shake
 
 import data
 import dolfin
@@ -103,6 +103,17 @@ def test_a_request_that_cannot_be_met_is_named_before_any_sampling(ask, changes,
     with pytest.raises(data.Error, match=f"ask.jsonl, line 2, request job: .*{reason}"):
         ask(flags, good, good | {"id": "job"} | changes)
     assert not Path("out").exists()
+
+
+def test_only_what_a_layout_has_can_be_kept():
+    rooms = make("rooms", 2)
+    assert np.isnan(data.keep(rooms, "labels")[0].lines).all()
+    assert (data.keep(rooms, "boxes")[0].lines == rooms[0].lines).all()
+    with pytest.raises(data.Error, match="no size to keep"):
+        data.keep(rooms, "sizes")
+    with pytest.raises(KeyError, match="size"):
+        data.keep(make("synthetic", 1), "size")
+    assert list(metrics.tasks(rooms)) == ["completion"]
 
 
 def test_every_real_page_is_a_valid_request(shared):
