@@ -3,13 +3,19 @@
     python data.py publaynet        counts, what was dropped and why, a picture, layouts.jsonl and the splits
     python data.py my.jsonl         the same for a file or a folder of your own
 
+A layout's way to a model, and back:
+
+    file --read--> Layout --load--> Dataset --to_rows--> tensor ... tensor --from_rows--> Layout --write, draw--> file
+
 Sections: 1 the record, 2 files, 3 built-in sets, 4 data sets, 5 rows, 6 requests, 7 pictures, 8 errands.
-To follow a model, you need only `Layout` and section 5.
+To follow a model, you need only `Layout` and section 5. Nothing here calls a model.
+Shapes: B layouts, n elements in one of them, E elements in all of them together.
 """
 
 import argparse
 import codecs
 import gc
+import glob
 import hashlib
 import io
 import itertools
@@ -19,6 +25,7 @@ import os
 import random
 import re
 import signal
+import statistics
 import sys
 import textwrap
 import threading
@@ -31,7 +38,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -41,11 +48,12 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so only the functions that draw pay for it
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 T = TypeVar("T")
 MAX_ELEMENTS = 256  # what a model can be trained on
-MAX_CLASSES = 255
+MAX_CLASSES = 255  # what the eight signs of a token can tell apart, with one code left for "empty"
 MAX_READ = 2000  # elements in one layout of any file: scores compare every pair of them
 
 # ---- 1. The record ---------------------------------------------------------------------------------------------------
@@ -72,20 +80,22 @@ class Layout:
     origin: str = ""  # the file and line of a request, for messages
 
     def __post_init__(self) -> None:
-        if self.lines is not None:
-            self.lines = np.asarray(self.lines, float).reshape(-1, 4)
-            return
-        if self.boxes is None:
-            self.boxes = [None] * len(self.labels)
-        if isinstance(self.boxes, list):
-            self.boxes = [[None] * 4 if box is None else box for box in self.boxes]
-        self.boxes = np.asarray(self.boxes, float).reshape(-1, 4)
+        """Shapes may be given as lists, with None for a number, a whole shape or all of them. They become an array."""
+        kind = "boxes" if self.lines is None else "lines"
+        rows = [None] * len(self) if self.shapes is None else self.shapes
+        if isinstance(rows, list):
+            rows = [[None] * 4 if row is None else row for row in rows]
+        array = np.asarray(rows, float).reshape(-1, 4)  # None becomes NaN
+        if len(array) != len(self):
+            raise Error(f"{len(array)} {kind} but {len(self)} labels")
+        setattr(self, kind, array)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     def shapes(self) -> np.ndarray:
+        """(n, 4) the boxes or, in a drawing, the segments."""
         return self.boxes if self.lines is None else self.lines
 
     @property
@@ -93,31 +103,33 @@ class Layout:
         """Width, height, width, height: shapes divided by this are in fractions of the page."""
         return np.array([self.width, self.height] * 2, float)
 
-    def with_shapes(self, shapes: np.ndarray, **changes: Any) -> "Layout":
-        """A copy with other boxes or, in a drawing, other segments."""
+    def with_shapes(self, shapes: Any, **changes: Any) -> "Layout":
+        """A copy with other shapes, of the same kind."""
         changes["boxes" if self.lines is None else "lines"] = shapes
         return replace(self, **changes)
 
     def select(self, index: Sequence[int]) -> "Layout":
         """These elements, in this order, with their relations. An extra list with an entry for each follows them."""
-        new = {old: i for i, old in enumerate(index)}
+        new = {old: i for i, old in enumerate(index)}  # where each element that stays has moved to
         relations = [(new[s], p, new[o]) for s, p, o in self.relations if s in new and o in new]
         extra = dict(self.extra)
         for key, value in extra.items():
             if isinstance(value, list) and len(value) == len(self):
                 extra[key] = [value[i] for i in index]
         labels = [self.labels[i] for i in index]
-        return self.with_shapes(self.shapes[list(index)], labels=labels, relations=relations, extra=extra, given=())
+        shapes = self.shapes[list(index)]
+        return self.with_shapes(shapes, labels=labels, relations=relations, extra=extra, given=())
 
 
 def flatten(layouts: Sequence[Layout]) -> tuple[np.ndarray, np.ndarray]:
     """All E elements as (E, 4) x, y, w, h in fractions of their page, and (E,) the layout that each is from.
 
+    One table lets numpy treat a whole data set at once, where a loop over its layouts would take seconds.
     A segment is its first end and the step to the other, so its w and h may be negative.
     """
     owner = np.repeat(np.arange(len(layouts)), [len(a) for a in layouts])
-    pages = np.array([(a.width, a.height) * 2 for a in layouts], float).reshape(-1, 4)
-    xywh = np.concatenate([np.empty((0, 4)), *(a.shapes for a in layouts)])
+    pages = np.reshape([(a.width, a.height) * 2 for a in layouts], (-1, 4))
+    xywh = np.concatenate([np.empty((0, 4))] + [a.shapes for a in layouts])
     xywh /= pages[owner]
     if any(a.lines is not None for a in layouts):
         xywh[:, 2:] -= xywh[:, :2]
@@ -126,14 +138,15 @@ def flatten(layouts: Sequence[Layout]) -> tuple[np.ndarray, np.ndarray]:
 
 def corners(xywh: np.ndarray) -> np.ndarray:
     """(E, 4) x, y, w, h -> left, top, right, bottom."""
-    return np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])
+    start, size = np.hsplit(xywh, 2)
+    return np.hstack([start, start + size])
 
 
 def faults(xywh: np.ndarray, lines: bool, margin: float = 0.002) -> tuple[np.ndarray, np.ndarray]:
     """Which elements are empty or inverted, and which are off the page. The margin forgives a tool's rounding."""
     size = xywh[:, 2:]
-    empty = np.all(size == 0, axis=1) if lines else np.any(size <= 0, axis=1)
-    outside = (abs(corners(xywh) - 0.5) > 0.5 + margin).any(1)
+    empty = np.all(size == 0, axis=1) if lines else np.any(size <= 0, axis=1)  # a level segment has no height
+    outside = (abs(corners(xywh) - 0.5) > 0.5 + margin).any(1)  # over half a page from the middle
     return empty, outside & ~empty
 
 
@@ -146,31 +159,26 @@ def fold(name: str) -> str:
 def find(names: Iterable[str], known: Sequence[str], what: str = "label") -> list[int]:
     """The index of each name among the known ones; for one that is not there, an error that lists them."""
     table = {fold(name): i for i, name in enumerate(known)}
-    found = []
-    for name in names:
-        if fold(name) not in table:
-            raise Error(f"unknown {what} {name!r}; the model knows: {', '.join(known)}")
-        found.append(table[fold(name)])
-    return found
+    try:
+        return [table[fold(name)] for name in names]
+    except KeyError as name:
+        raise Error(f"unknown {what} {name}; the model knows: {', '.join(known)}") from None
 
 
 def numbered(labels: list[str]) -> list[str]:
     """Names that tell two of a kind apart: dog#1, cat, dog#2."""
-    seen = Counter[str]()
-    names = []
-    for name in labels:
-        seen[name] += 1
-        names.append(f"{name}#{seen[name]}" if labels.count(name) > 1 else name)
-    return names
+    return [f"{c}#{labels[:i].count(c) + 1}" if labels.count(c) > 1 else c for i, c in enumerate(labels)]
 
 
 # ---- 2. Files --------------------------------------------------------------------------------------------------------
+# Each format is first turned into records, the dicts of our own layout file, and `parse` alone checks those.
+# (LayoutDM's .pt holds arrays, and skips that.) Reading changes nothing: cleaning is section 4's job.
 
 FORMATS = "the formats read are JSON Lines (or a JSON list) of layouts, COCO JSON and LayoutDM's .pt"
 KEYS = {"id", "width", "height", "boxes", "labels", "lines", "relations"}
 RELATIONS = ["left of", "right of", "above", "below", "inside", "surrounding"]  # see metrics.relation
 PUBLAYNET = ["text", "title", "list", "table", "figure"]
-RICO = (
+RICO = (  # like PUBLAYNET, in the order that the field's files and FID networks number them
     "Text,Image,Icon,Text Button,List Item,Input,Background Image,Card,Web View,Radio Button,Drawer,Checkbox,"
     "Advertisement,Modal,Pager Indicator,Slider,On/Off Switch,Button Bar,Toolbar,Number Stepper,Multi-Tab,"
     "Date Picker,Map View,Video,Bottom Navigation"
@@ -201,6 +209,14 @@ def as_name(label: object) -> str:
     return str(label)
 
 
+def as_relation(triple: object, n: int) -> tuple[int, str, int]:
+    """A relation from a file, between two of its layout's n elements."""
+    match triple:
+        case [int(s), predicate, int(o)] if 0 <= s < n and 0 <= o < n:
+            return s, as_name(predicate), o
+    raise Error(f"relation {triple} is not [subject, predicate, object] with indices from 0 to {n - 1}")
+
+
 def parse(record: Any, request: bool = False) -> Layout:
     """Check one record of the layout format. A `request` may leave out, or set to null, what the model is to choose."""
     # Keys are matched in any case. A record is a drawing if it has lines and no boxes.
@@ -215,15 +231,11 @@ def parse(record: Any, request: bool = False) -> Layout:
 
     # Missing shapes and nulls become NaN, which only a request may hold.
     shapes = r.get(kind) or [None] * len(labels)
-    if None in shapes:
-        shapes = [[None] * 4 if row is None else row for row in shapes]
-    if set(map(type, shapes)) - {list} or set(map(len, shapes)) - {4}:
-        raise Error(f"each of the {kind} must be a list of four numbers")
-    if len(shapes) != len(labels):
-        raise Error(f"{len(shapes)} boxes but {len(labels)} labels")
-    array = np.array(shapes, float)
-    a = Layout(labels, lines=array) if kind == "lines" else Layout(labels, array)
-    if not request and not np.isfinite(array).all():
+    for row in shapes:
+        if row is not None and (type(row) is not list or len(row) != 4):
+            raise Error(f"each of the {kind} must be a list of four numbers")
+    a = Layout(labels, lines=shapes) if kind == "lines" else Layout(labels, shapes)
+    if not request and not np.isfinite(a.shapes).all():
         raise Error(f"the {kind} are missing, or hold NaN, null or infinity")
 
     # The page is needed to place boxes, so an image that nobody labelled may lack it.
@@ -232,22 +244,17 @@ def parse(record: Any, request: bool = False) -> Layout:
             setattr(a, side, float(r[side]))
             if not 0 < getattr(a, side) < math.inf:
                 raise Error(f"the page's {side} is {r[side]}; it must be above 0")
-        elif len(a) and not request:
+        elif labels and not request:
             raise KeyError(side)
 
-    relations = r.get("relations") or ()
-    for t in relations:
-        is_triple = type(t) is list and len(t) == 3
-        if not is_triple or not all(type(i) is int and 0 <= i < len(a) for i in t[::2]):
-            raise Error(f"relation {t} is not [subject, predicate, object] with indices from 0 to {len(a) - 1}")
-    a.relations = [(s, as_name(p), o) for s, p, o in relations]
+    a.relations = [as_relation(triple, len(a)) for triple in r.get("relations") or ()]
     a.id = "" if r.get("id") is None else str(r["id"])
-    a.extra = {key: value for key, value in record.items() if key.lower() not in KEYS}
+    a.extra = {key: record[key] for key in record if key.lower() not in KEYS}
     return a
 
 
 def json_lines(path: Path) -> Iterator[tuple[str, bytes]]:
-    """Where each record of a JSON Lines file stands, and its text."""
+    """Where each record of a JSON Lines file stands, and its bytes: bad ones are then blamed on their own line."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if text := line.removeprefix(codecs.BOM_UTF8).strip():
@@ -270,18 +277,22 @@ def json_file(path: Path) -> Iterable[tuple[str, Any]]:
             return json_lines(path)
         if isinstance(content, dict) and "annotations" in content:
             return coco_records(content, path)
-    return [(f"record {k}", r) for k, r in enumerate(content if isinstance(content, list) else [content], 1)]
+    records = content if isinstance(content, list) else [content]
+    return [(f"record {k}", record) for k, record in enumerate(records, 1)]
 
 
 def coco_records(coco: dict[str, Any], path: Path) -> list[tuple[str, Any]]:
     """COCO JSON is a list of images, a list of categories, and a list of boxes that point into both."""
+    # Ids are compared as text, because some tools write 7 in one list and "7" in another.
     names = {str(c["id"]): c["name"] for c in coco["categories"]}
     pages: dict[str, Any] = {}
     for image in coco["images"]:
-        page = {side: value for side, value in image.items() if side.lower() in ("width", "height")}
-        pages[str(image["id"])] = page | {"id": image.get("file_name", image["id"]), "boxes": [], "labels": []}
+        page = {key: image[key] for key in image if key.lower() in ("width", "height")}
+        page.update(id=image.get("file_name", image["id"]), boxes=[], labels=[])
+        pages[str(image["id"])] = page
     if len(pages) < len(coco["images"]):
         raise Error("two images have the same id")
+
     # A panoptic file nests each image's boxes in one annotation.
     found = [a | part for a in coco["annotations"] for part in a.get("segments_info", [{}])]
     # A crowd is not one object. But labelling tools call every painted mask a crowd: CVAT, which adds "attributes".
@@ -289,11 +300,11 @@ def coco_records(coco: dict[str, Any], path: Path) -> list[tuple[str, Any]]:
     if len(single) < len(found):
         note(f"{path}: left out {len(found) - len(single):,} crowd regions, which are not single objects")
     for a in single:
-        image_id, category = str(a["image_id"]), str(a["category_id"])
-        if image_id not in pages or category not in names:
-            raise Error(f"an annotation's image {image_id} or category {category} is not listed in the file")
-        pages[image_id]["boxes"].append(upright(a["bbox"], a.get("attributes")))
-        pages[image_id]["labels"].append(names[category])
+        image, category = str(a["image_id"]), str(a["category_id"])
+        if image not in pages or category not in names:
+            raise Error(f"an annotation's image {image} or category {category} is not listed in the file")
+        pages[image]["boxes"].append(upright(a["bbox"], a.get("attributes")))
+        pages[image]["labels"].append(names[category])
     return [(f"image {page['id']}", page) for page in pages.values()]
 
 
@@ -302,16 +313,16 @@ def upright(box: list[float], attributes: object) -> list[float]:
     if not isinstance(attributes, dict) or not attributes.get("rotation"):
         return box
     angle = math.radians(float(attributes["rotation"]))
-    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
     start, size = np.array(box, float).reshape(2, 2)
-    turned = cos * size + sin * size[::-1]  # w' = w cos + h sin, and h' likewise. The centre stays
-    return np.round([*start + (size - turned) / 2, *turned], 6).tolist()
+    turned = abs(math.cos(angle)) * size + abs(math.sin(angle)) * size[::-1]  # w' = w |cos| + h |sin|; h' likewise
+    start += (size - turned) / 2  # the centre stays
+    return np.round([*start, *turned], 6).tolist()
 
 
 def load_tensors(path: Path, stand_ins: Sequence[Any] = ()) -> Any:
-    """torch.load, in the form that cannot run code."""
-    with path.open("rb") as file, torch.serialization.safe_globals(list(stand_ins)), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    """torch.load, in the form that cannot run code. Of the classes that a file names, only `stand_ins` are made."""
+    allowed = torch.serialization.safe_globals(list(stand_ins))
+    with path.open("rb") as file, allowed, warnings.catch_warnings(action="ignore"):
         try:
             if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch ignores the file's checksums
                 raise ValueError
@@ -329,22 +340,25 @@ def read_layoutdm(path: Path) -> list[Layout]:
     if not isinstance(loaded, tuple):
         raise Error(f"{path}: found a {type(loaded).__name__}, not LayoutDM's (data, slices); {FORMATS}")
     with at(f"{path} (read as a LayoutDM data set)"):
-        store = loaded[0]._store._mapping
-        attr, numbers = store["attr"], store["y"].tolist()
+        store = loaded[0]._store._mapping  # "x": (E, 4) boxes; "y": (E,) classes; "attr": lists, by page
+        attr = store["attr"]
         # The file has no class names. Two sets are known by the names of their pages; any other keeps its numbers.
-        known = {r"PMC\d+_\d+\.jpg": PUBLAYNET, r"(semantic_annotations/)?\d+\.json": RICO}
-        names = [str(number) for number in range(max(numbers) + 1)]
-        for pattern, theirs in known.items():
-            names = theirs if re.fullmatch(pattern, str(attr["name"][0])) else names
-        labels = [names[number] for number in numbers]
+        labels = [str(number) for number in store["y"].tolist()]
+        for pattern, names in (r"PMC\d+_\d+\.jpg", PUBLAYNET), (r"(semantic_annotations/)?\d+\.json", RICO):
+            if re.fullmatch(pattern, str(attr["name"][0])):
+                labels = [names[int(number)] for number in labels]
         xywh = store["x"].double().numpy()
-        xywh[:, :2] -= xywh[:, 2:] / 2  # it stores centres
+        xywh[:, :2] -= xywh[:, 2:] / 2  # it stores centres, in fractions of the page
         pages = np.array([attr["width"], attr["height"]], float).T.tolist()
         if not np.isfinite(xywh).all() or not np.min(pages) > 0:
             raise Error("it holds NaN or a page of no size")
-        # All pages' elements are in one table, and `slices` says where each page's begin.
-        spans = zip(itertools.pairwise(loaded[1]["x"].tolist()), pages, attr["name"], strict=True)
-        return [Layout(labels[i:j], xywh[i:j] * (w, h, w, h), w, h, str(id)) for (i, j), (w, h), id in spans]
+        # All pages' elements are in one table, and the slices say where each page's begin.
+        spans = itertools.pairwise(loaded[1]["x"].tolist())
+        layouts = []
+        for (i, j), (w, h), name in zip(spans, pages, attr["name"], strict=True):
+            boxes = xywh[i:j] * (w, h, w, h)
+            layouts.append(Layout(labels[i:j], boxes, w, h, str(name)))
+        return layouts
 
 
 @contextmanager
@@ -361,7 +375,7 @@ def no_collection() -> Iterator[None]:
 
 @no_collection()
 def read(path: str | Path, request: bool = False) -> list[Layout]:
-    """Every layout of a file, as it stands."""
+    """Every layout of a file, as it stands. The file's ending says what format it has."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise Error(f"{path}: no such file")
@@ -370,13 +384,10 @@ def read(path: str | Path, request: bool = False) -> list[Layout]:
     records = json_file(path) if path.suffix.lower() == ".json" else json_lines(path)
     layouts: list[Layout] = []
     for where, record in records:
-        try:
+        with at(f"{path}, {where}"):
             a = parse(json.loads(record.decode()) if isinstance(record, bytes) else record, request)
             if layouts and (a.lines is None) != (layouts[0].lines is None):
                 raise Error("one file holds either boxes or lines, not both")
-        except Exception:
-            with at(f"{path}, {where}"):  # only now, because entering it for every line is slow
-                raise
         a.id = a.id or str(len(layouts) + 1)
         a.origin = f"{path}, {where}, " if request else ""
         layouts.append(a)
@@ -394,7 +405,7 @@ def write_bytes(path: str | Path, content: bytes) -> None:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            os.fsync(file.fileno())  # or a power cut could leave the new name on bytes that never reached the disk
         partial.replace(path)
     except OSError as e:
         raise Error(f"could not write {path} ({e.strerror}); any earlier file of that name is unchanged") from None
@@ -408,9 +419,9 @@ def write(path: str | Path, layouts: Sequence[Layout]) -> None:
     for a in layouts:
         record: dict[str, Any] = {"id": a.id}
         for side, length in ("width", a.width), ("height", a.height):
-            if length > 0:
+            if length > 0:  # not NaN
                 record[side] = int(length) if length == int(length) else length
-        shapes = np.where(np.isnan(a.shapes), np.array(None), a.shapes).tolist()
+        shapes = np.where(np.isnan(a.shapes), np.array(None), a.shapes).tolist()  # JSON has no NaN
         record |= {"boxes": shapes, "labels": a.labels} if a.lines is None else {"lines": shapes}
         if a.relations:
             record["relations"] = a.relations
@@ -426,17 +437,20 @@ def save_tensors(path: str | Path, content: object) -> None:
 
 
 # ---- 3. Built-in sets: made up, seeded, and always called synthetic --------------------------------------------------
+# They let every model run with no download. A run on one resumes only while it stays the same, draw for draw.
 
 
 def synthetic_page(rng: random.Random) -> Layout:
     """A page of an article: perhaps a figure across the top, then blocks poured into one or two columns."""
-    margin, top, columns = rng.choice([50, 60, 72]), rng.choice([56, 72]), rng.choice([1, 2, 2])
+    margin = rng.choice([50, 60, 72])  # on US Letter, 612 x 792 points, with lines of 12
+    top: float = rng.choice([56, 72])
+    columns = rng.choice([1, 2, 2])
     boxes, labels = [], []
 
     def pour(x: float, y: float, w: float, kind: str) -> float:
         """Set one block at (x, y), with its caption or first paragraph; return where the next one starts."""
         heights = {"title": 12, "text": 12 * rng.randint(5, 18), "list": 12 * rng.randint(4, 9)}
-        block = [(kind, heights.get(kind, rng.randint(120, 260)))]
+        block = [(kind, heights.get(kind, rng.randint(120, 260)))]  # each part's label and height
         if under := {"title": heights["text"], "figure": 24, "table": 12}.get(kind):
             block.append(("text", under))
         if y + sum(h + 8 for _, h in block) > 720:  # no room for it: one paragraph ends the column
@@ -449,12 +463,11 @@ def synthetic_page(rng: random.Random) -> Layout:
             y += h + 8
         return y
 
-    start: float = top
     if rng.random() < 0.35:
-        start = pour(margin, top, 612 - 2 * margin, rng.choice(["figure", "table"]))
-    w = (612 - 2 * margin - 18 * (columns - 1)) / columns
+        top = pour(margin, top, 612 - 2 * margin, rng.choice(["figure", "table"]))
+    w = (612 - 2 * margin - 18 * (columns - 1)) / columns  # of a column, with gutters of 18
     for column in range(columns):
-        y = start
+        y = top
         while y < 730:
             [kind] = rng.choices(PUBLAYNET, [12, 5, 1, 1, 2])
             y = pour(margin + column * (w + 18), y, w, kind)
@@ -467,20 +480,21 @@ def synthetic_room(rng: random.Random) -> Layout:
     left, top = u(90, 190), u(60, 150)
     right, bottom = u(320, 420), u(340, 440)
     eye = np.array([u(230, 280), 250])  # the vanishing point
-    wall = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
+    wall = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])  # the far one
 
     def nearer(point: np.ndarray, share: float) -> np.ndarray:  # along the ray from the eye, up to the frame
         room = np.where(point > eye, 512 - point, point)
         return point + share * (point - eye) * np.min(room / abs(point - eye))
 
-    paths = [[*wall, wall[0]], *([corner, nearer(corner, 1)] for corner in wall)]
-    if rng.random() < 0.8:
+    paths = [[*wall, wall[0]]]  # each is a run of points, joined by segments
+    paths += [[corner, nearer(corner, 1)] for corner in wall]
+    if rng.random() < 0.8:  # a window in the far wall
         x0, y0 = left + u(20, 50), top + u(25, 60)
         x1, y1 = right - u(20, 50), bottom - u(70, 110)
         paths.append([(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0)])
-    lintel = top + 0.3 * (bottom - top) - eye[1]
+    lintel = top + 0.3 * (bottom - top) - eye[1]  # from the eye's level to a door's top, at the far wall
     for foot in wall[2:]:
-        if rng.random() < 0.6:
+        if rng.random() < 0.6:  # a door in this side wall: like all else, it grows with its distance from the eye
             back, front = nearer(foot, u(0.15, 0.3)), nearer(foot, u(0.6, 0.85))
             heads = [(x, eye[1] + lintel * (x - eye[0]) / (foot[0] - eye[0])) for x, _ in (back, front)]
             paths.append([back, *heads, front])
@@ -495,15 +509,18 @@ def synthetic_scene(rng: random.Random) -> Layout:
     boxes = [[0, 0, 640, horizon], [0, horizon, 640, 480 - horizon]]
     things = rng.choices(list(sizes), k=rng.randint(1, 4))
     for label in things:
-        foot = rng.uniform(horizon + 60, 470)
+        foot = rng.uniform(horizon + 60, 470)  # lower on the page is nearer
         w, h = (side * foot / 480 * rng.uniform(0.85, 1.15) for side in sizes[label])
         boxes.append([rng.uniform(0, 640 - w), foot - h, w, h])
     return Layout(["sky", "grass", *things], np.round(boxes, 2), 640, 480)
 
 
+# name: (what makes one layout, how many there are)
 BUILT_IN = {"synthetic": (synthetic_page, 1600), "rooms": (synthetic_room, 4000), "scenes": (synthetic_scene, 4000)}
 
 # ---- 4. Data sets: finding, cleaning, splitting ----------------------------------------------------------------------
+# `load`, at the end of this section, is the whole story. Two rules: whatever is dropped or changed is counted in the
+# report, and data that is probably being misread is refused.
 
 NAMED = {  # name: (most elements in a layout, or 0 to follow the data; where the native files are)
     "publaynet": (16, "https://huggingface.co/datasets/puar-playground/LACE/resolve/main/datasets.tar.gz"),
@@ -521,8 +538,10 @@ SAMPLE_URL = (
     "/datasets/publaynet-max25/processed/test.pt"
 )
 SAMPLE_SHA256 = "392ca5119d1d8c21878f43fb9214cca705a9600e10dfac744a5624a9a48c8e73"
+ENDINGS = ".jsonl", ".ndjson", ".json", ".pt"  # of the files in a folder that may hold layouts
 SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 Splits = dict[str, list[Layout]]
+Counts = Counter[str]  # for the report: how often each thing was done, by a sentence with a {} for that number
 Source = str | Path | Sequence[Layout]  # a name, a file, a folder, or the layouts themselves
 
 
@@ -540,7 +559,7 @@ def locate(source: str | Path) -> Path:
 
 def download_sample(path: Path) -> None:
     """Fetch the 11,142 pages of PubLayNet's validation set, and keep them only if they are the expected bytes."""
-    import http.client
+    import http.client  # slow to import, and seldom needed
     import urllib.request
 
     note(f"Downloading the PubLayNet sample (4 MB) to {path}")
@@ -557,17 +576,17 @@ def download_sample(path: Path) -> None:
 
 def layout_files(folder: Path) -> dict[Path, str | None]:
     """A folder's layout files, and the split that each is named for. With none of its own, those of its subfolders."""
-    for pattern in "*", "*/*":
-        found = {}
-        for f in sorted(folder.glob(pattern)):
-            if f.suffix.lower() in (".jsonl", ".ndjson", ".json", ".pt") and not f.name.startswith("."):
-                # Labelling tools write valid/_annotations.coco.json, or annotations/instances_Train.json.
-                words = (
-                    [f.stem.lower()] if pattern == "*" else re.findall("[a-z]+", f"{f.parent.name} {f.stem}".lower())
-                )
-                found[f] = next((SPLITS[word] for word in words if word in SPLITS), None)
-        if found:
-            break
+
+    def look(pattern: str) -> list[Path]:
+        return [f for f in sorted(folder.glob(pattern)) if f.suffix.lower() in ENDINGS]
+
+    if own := look("[!.]*"):  # hidden files are the system's, such as a Mac's ._train.json
+        return {f: SPLITS.get(f.stem.lower()) for f in own}
+    found = {}
+    for f in look("*/[!.]*"):
+        # Labelling tools write valid/_annotations.coco.json, or annotations/instances_Train.json.
+        words = re.findall("[a-z]+", f"{f.parent.name} {f.stem}".lower())
+        found[f] = next((SPLITS[word] for word in words if word in SPLITS), None)
     return found
 
 
@@ -576,7 +595,9 @@ def fetch(source: str | Path) -> tuple[str, Splits]:
     name, path = str(source).lower(), locate(source)
     files = layout_files(path)
     if name in BUILT_IN:
-        if path.is_file() or any(f.stem not in ("samples", "model", "metrics") for f in files if f.parent == path):
+        # Made-up layouts must never pass for the user's own. A run's folder of this name holds only our outputs.
+        held = {f.stem for f in files if f.parent == path}
+        if path.is_file() or held - {"samples", "model", "metrics"}:
             raise Error(f"{source!r} is a built-in synthetic set, and also here: for your own, write ./{source}")
         make, count = BUILT_IN[name]
         rng = random.Random(0)
@@ -588,47 +609,56 @@ def fetch(source: str | Path) -> tuple[str, Splits]:
     if "train" in splits and len(splits) == len(set(splits)):
         return f"{path.resolve().name} (own splits)", {s: read(f) for f, s in files.items() if s}
     if name == "publaynet" and "train" not in splits:
-        if not (path / "sample.pt").exists():
-            download_sample(path / "sample.pt")
-        return "the PubLayNet sample (not the full set)", {"train": read(path / "sample.pt")}
+        sample = path / "sample.pt"
+        if not sample.exists():
+            download_sample(sample)
+        return "the PubLayNet sample (not the full set)", {"train": read(sample)}
     if len(files) == 1:
         [only] = files
         return f"{path.resolve().name} ({only.name})", {"train": read(only)}
-    if held := [f.name for f in itertools.islice(path.glob("*"), 4)]:
-        raise Error(f"{path}: found {', '.join(held)}; expected one layout file, or train, val and test; {FORMATS}")
+
+    # There is nothing to read, so say what is there instead, or where to get it.
+    if found := ", ".join(sorted(f.name for f in path.glob("*"))[:4]):
+        raise Error(f"{path}: found {found}; expected one layout file, or train, val and test; {FORMATS}")
     if name in NAMED:
         raise Error(f"no {name} in {path}. Get {NAMED[name][1]}, then in a clone: python tools/prepare.py {name} FILE")
     raise Error(f"{source}: no such layout file, folder or data set (names: {', '.join([*BUILT_IN, *NAMED])})")
 
 
+def as_if_read(layouts: Sequence[Layout]) -> list[Layout]:
+    """Layouts from Python, held to what `read` makes sure of: nothing is left open, and ids and labels are text."""
+    whole = np.isfinite(flatten(layouts)[0]).all() and all(None not in a.labels for a in layouts)
+    if not layouts or not whole:
+        raise Error("training needs whole layouts: each with its width, height, labels and boxes")
+    return [replace(a, id=str(a.id or i), labels=list(map(str, a.labels))) for i, a in enumerate(layouts, 1)]
+
+
 def check_scale(layouts: Sequence[Layout], source: object) -> None:
     """Refuse fractions where pixels belong: on a real page, every coordinate is then under 1.5."""
-    pixels = (abs(a.shapes[np.isfinite(a.shapes)]) for a in layouts)
-    tiny = (p.max() <= 1.5 and a.width > 4 for a, p in zip(layouts, pixels, strict=True) if p.any())
-    if next(tiny, False) and all(tiny):
+    pixels = [a.shapes for a in layouts if a.width > 4]  # on a page of 1 x 1, fractions are right
+    if pixels and 0 < np.nanmax(np.concatenate(pixels), initial=0) <= 1.5:
         raise Error(f"{source}: the coordinates look normalised to 0..1; multiply them by the page's width and height")
 
 
 def check_units(layouts: Sequence[Layout], source: object) -> None:
     """Refuse boxes in some other convention, which would otherwise train a wrong model without a word."""
-    check_scale(layouts, source)
     some = layouts[:: len(layouts) // 20_000 + 1]  # enough to tell
-    ends = corners(flatten(some)[0]).reshape(-1, 2, 2)
-    whole = abs(np.diff(ends, axis=1)) + 1e-9
-    visible = abs(np.diff(ends.clip(0, 1), axis=1)) + 1e-9
+    check_scale(some, source)
+    ends = corners(flatten(some)[0]).reshape(-1, 2, 2)  # (E, 2 corners, x and y)
+    whole = abs(np.diff(ends, axis=1)) + 1e-9  # each box's width and height...
+    visible = abs(np.diff(ends.clip(0, 1), axis=1)) + 1e-9  # ...and how much of those is on the page
     lost = 1 - (visible / whole).prod(2)  # the share of each box that is off its page: in sound data, under 0.1%
-    if lost.sum() > max(1, 0.05 * len(lost)):
+    if lost.sum() > max(1, 0.05 * len(lost)):  # one stray box in a tiny file is no convention
         raise Error(
             f"{source}: {lost.mean():.0%} of the average box is off its page. Boxes must be [x, y, width, height] "
             "from the top left: are these centres or corners, at another scale, or the page's width and height swapped?"
         )
 
 
-def tidy_up(layouts: list[Layout], min_area: float, counts: Counter[str]) -> None:
+def tidy_up(layouts: list[Layout], min_area: float, counts: Counts) -> None:
     """Trim elements to their page, and drop those that cannot be learned from. `counts` notes each."""
     lines = layouts[0].lines is not None
     xywh, owner = flatten(layouts)
-    starts = np.searchsorted(owner, np.arange(len(layouts) + 1))
     # Trim first. A box that is wholly off its page is then empty, and goes with those that always were.
     _, outside = faults(xywh, lines)
     trimmed = corners(xywh[outside]).clip(0, 1)
@@ -639,11 +669,28 @@ def tidy_up(layouts: list[Layout], min_area: float, counts: Counter[str]) -> Non
     counts["trimmed {:,} elements to their page"] += (outside & ~empty).sum()
     counts["dropped {:,} elements that are empty, inverted or wholly off the page"] += empty.sum()
     counts[f"dropped {{:,}} elements that are not over {min_area:.0%} of the page"] += small.sum()
-    for i in np.unique(owner[outside | empty | small]):  # only these layouts are rebuilt
-        own, a = slice(starts[i], starts[i + 1]), layouts[i]
-        shapes = (corners(xywh[own]) if lines else xywh[own]) * a.page
-        a = a.with_shapes(np.where(outside[own, None], shapes, a.shapes))
-        layouts[i] = a.select(np.flatnonzero(~(empty | small)[own]).tolist())
+    unfit = empty | small
+    for i in np.unique(owner[outside | unfit]):  # only these layouts are rebuilt
+        a = layouts[i]
+        own = np.searchsorted(owner, i) + np.arange(len(a))  # its rows of the table
+        shapes = corners(xywh[own]) if lines else xywh[own]
+        a = a.with_shapes(np.where(outside[own, None], shapes * a.page, a.shapes))  # the others stay exact
+        layouts[i] = a.select(np.flatnonzero(~unfit[own]).tolist())
+
+
+def drop_unfit(layouts: list[Layout], fewest: int, most: int, relations: int, counts: Counts) -> list[Layout]:
+    """The layouts that have from `fewest` to `most` elements, and at most so many relations."""
+    kept = []
+    for a in layouts:
+        if len(a) < fewest:
+            counts["dropped {:,} " + (f"layouts with fewer than {fewest} elements" if len(a) else "empty layouts")] += 1
+        elif len(a) > most:
+            counts[f"dropped {{:,}} layouts with more than {most} elements"] += 1
+        elif len(a.relations) > relations:
+            counts[f"dropped {{:,}} layouts with more than {relations} relations"] += 1
+        else:
+            kept.append(a)
+    return kept
 
 
 def signature(a: Layout) -> int:
@@ -652,7 +699,7 @@ def signature(a: Layout) -> int:
     return hash(frozenset(zip(a.labels, elements, strict=True)))
 
 
-def split(parts: Splits, counts: Counter[str]) -> Splits:
+def split(parts: Splits, counts: Counts) -> Splits:
     """Cut the missing splits from the training part, 85 : 5 : 10, by a hash of each id.
 
     A layout therefore stays in its split when others are added or removed. Copies follow the first of them.
@@ -662,6 +709,7 @@ def split(parts: Splits, counts: Counter[str]) -> Splits:
         own = {"test": own["val"]}
     cut: Splits = {"train": [], "val": [], "test": []}
     first: dict[int, str] = {}  # the split of the first layout that had each signature
+    # Python's own hash of text changes from run to run, and a checksum does not.
     percents = [zlib.crc32(a.id.encode("utf-8", "replace")) % 100 for a in parts["train"]]
     if percents and np.median(percents) < 15:  # the ids are all one, or these are another set's held-out layouts
         percents = [zlib.crc32(str(i).encode()) % 100 for i in range(len(percents))]
@@ -669,7 +717,7 @@ def split(parts: Splits, counts: Counter[str]) -> Splits:
         name = "test" if percent < 10 else "val" if percent < 15 else "train"
         key = signature(a)
         if key not in first:
-            first[key] = "train" if name in own else name
+            first[key] = "train" if name in own else name  # a split that the data brings is not cut as well
         elif first[key] != "train":  # training on it would leak, and scoring it twice would skew
             continue
         cut[first[key]].append(a)
@@ -684,11 +732,11 @@ def split(parts: Splits, counts: Counter[str]) -> Splits:
 class Schema:
     """What a model must remember of its data. It travels in the checkpoint."""
 
-    name: str
-    labels: list[str]
-    predicates: list[str]
+    name: str  # of the data set, for titles
+    labels: list[str]  # the classes, in the order of their numbers
+    predicates: list[str]  # the relations that the data states
     slots: int  # most elements in a layout
-    lines: bool
+    lines: bool  # segments, not boxes
     pages: list[list[float]]  # the least width and height, the commonest page, and the greatest
     frames: list[list[float]] = field(default_factory=list)  # width, height, elements, and how many layouts are so
     smallest: Sequence[float] = (0.002, 0.002)  # the least w and h of a box, in pages
@@ -702,6 +750,8 @@ class Schema:
 
 @dataclass
 class Dataset:
+    """What `load` returns. A model learns from `train` alone."""
+
     schema: Schema
     train: list[Layout]
     val: list[Layout]  # for the held-out loss, and for tuning
@@ -712,11 +762,11 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the layouts' content, which tells whether a run or a cached network belongs to them."""
-        return fingerprint(self.train)
+        return fingerprint(self.train)  # once, because every checkpoint holds it
 
 
 def fingerprint(layouts: Sequence[Layout]) -> str:
+    """A hash of the layouts' content, which tells whether a run or a cached network belongs to them."""
     words = json.dumps([(a.labels, a.relations) for a in layouts])
     return hashlib.sha256(flatten(layouts)[0].tobytes() + words.encode()).hexdigest()[:16]
 
@@ -725,7 +775,7 @@ def spellings(names: Iterable[str], notes: list[str]) -> list[str]:
     """The distinct names, commonest first. Names that differ only in case or spacing become one, with a note."""
     counts = Counter(names)
     kept: dict[str, str] = {}
-    for name in sorted(sorted(counts), key=lambda name: -counts[name]):
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):  # the commonest spelling wins
         if kept.setdefault(fold(name), name) != name:
             notes.append(f"read {name!r} as {kept[fold(name)]!r}")
     return list(kept.values())
@@ -738,10 +788,11 @@ def summarise(name: str, parts: Splits, slots: int, notes: list[str]) -> Schema:
     if len(labels) > MAX_CLASSES:
         raise Error(f"{name}: {len(labels):,} classes; the limit is {MAX_CLASSES}")
     predicates = spellings((p for a in kept for _, p, _ in a.relations), notes)
-    sizes = Counter((float(a.width), float(a.height)) for a in kept)
-    [(commonest, _)] = sizes.most_common(1)
-    pages = [np.min(list(sizes), 0).tolist(), list(commonest), np.max(list(sizes), 0).tolist()]
-    schema = Schema(name, labels, predicates, slots or max(map(len, kept)), kept[0].lines is not None, pages)
+    sizes = [(float(a.width), float(a.height)) for a in kept]
+    least, greatest = np.percentile(sizes, [0, 100], axis=0).tolist()
+    pages = [least, list(statistics.mode(sizes)), greatest]
+    slots = slots or max(map(len, kept))
+    schema = Schema(name, labels, predicates, slots, kept[0].lines is not None, pages)
     # Page sizes and lengths, which samples are drawn from. 20,000 layouts give their shares well enough.
     some = parts["train"][:: len(parts["train"]) // 20_000 + 1]
     frames = Counter((float(a.width), float(a.height), len(a)) for a in some)
@@ -756,7 +807,8 @@ def keep_numbers(schema: Schema, earlier: Schema) -> Schema:
         raise Error("--init: one of the weights and the data is for boxes, and the other for line segments")
     new = {fold(label): label for label in schema.labels}
     unused = [label for label in earlier.labels if fold(label) not in new]
-    labels = [new.pop(fold(label), label) for label in earlier.labels] + list(new.values())
+    labels = [new.pop(fold(label), label) for label in earlier.labels]  # in the new data's spelling, if it has them
+    labels += new.values()
     if len(labels) > MAX_CLASSES:
         raise Error(f"--init: with the earlier ones there are {len(labels)} classes; the limit is {MAX_CLASSES}")
     return replace(schema, labels=labels, unused=unused)
@@ -764,36 +816,33 @@ def keep_numbers(schema: Schema, earlier: Schema) -> Schema:
 
 @no_collection()
 def load(source: Source, slots: int = 0, fewest: int = 1, min_area: float = 0.0, relations: int = 10**9) -> Dataset:
-    """Layouts made ready for training: checked, cleaned and split, with every drop counted."""
+    """Layouts made ready for training: checked, cleaned and split, with every drop counted.
+
+    A layout needs from `fewest` to `slots` elements (0 follows the data), and an element over `min_area` of its page.
+    """
+    # Find them.
     if isinstance(source, str | Path):
         name, parts = fetch(source)
-        where = str(source) if str(source).lower() in BUILT_IN | NAMED else str(locate(source).absolute())
+        is_name = str(source).lower() in BUILT_IN | NAMED
+        where = str(source if is_name else locate(source).absolute())
     else:
-        if not source or not np.isfinite(flatten(source)[0]).all() or any(None in a.labels for a in source):
-            raise Error("training needs whole layouts: each with its width, height, labels and boxes")
-        listed = [replace(a, id=str(a.id or i), labels=list(map(str, a.labels))) for i, a in enumerate(source, 1)]
-        name, parts, where = "your layouts", {"train": listed}, ""
+        name, parts, where = "your layouts", {"train": as_if_read(source)}, ""
     raw = [a for part in parts.values() for a in part]
     if len({a.lines is None for a in raw}) > 1:
         raise Error(f"{name}: some layouts hold boxes and some hold lines")
     check_units(raw, name)
-    counts = Counter[str]()
+
+    # Clean their elements, and then drop layouts. The work grows as the square of a layout's length, so a few freaks
+    # may not set the limit.
+    counts = Counts()
     for part in parts.values():
         tidy_up(part, min_area, counts)
-    # The work grows as the square of a layout's length, so a few freaks may not set the limit.
-    lengths = np.array([len(a) for part in parts.values() for a in part])
+    lengths = [len(a) for part in parts.values() for a in part]
     usual = int(np.clip(2 * np.percentile(lengths, 99), 32, MAX_ELEMENTS))
-    limit = slots or NAMED.get(where.lower(), [0])[0] or usual
-    unfit: dict[str, Callable[[Layout], bool]] = {
-        "empty layouts": lambda a: not len(a),
-        f"layouts with fewer than {fewest} elements": lambda a: len(a) < fewest,
-        f"layouts with more than {limit} elements": lambda a: len(a) > limit,
-        f"layouts with more than {relations} relations": lambda a: len(a.relations) > relations,
-    }
-    for (what, fails), part in itertools.product(unfit.items(), parts.values()):
-        before = len(part)
-        part[:] = itertools.filterfalse(fails, part)
-        counts["dropped {:,} " + what] += before - len(part)
+    most = slots or NAMED.get(where.lower(), [0])[0] or usual
+    parts = {s: drop_unfit(part, fewest, most, relations, counts) for s, part in parts.items()}
+
+    # Split what is left, and describe it.
     parts = split(parts, counts)
     notes = [what.format(count) for what, count in counts.items() if count]
     if not parts["train"]:
@@ -802,12 +851,17 @@ def load(source: Source, slots: int = 0, fewest: int = 1, min_area: float = 0.0,
     sizes = ", ".join(f"{len(part):,} {s}" for s, part in parts.items())
     kind = "segments" if schema.lines else f"boxes of {len(schema.labels)} classes"
     report = [f"Loaded {name}: {len(raw):,} layouts", *notes, f"kept {sizes}; up to {schema.slots} {kind}"]
-    return Dataset(schema, parts["train"], parts["val"], parts["test"], raw, "\n  ".join(report), where)
+    return Dataset(schema, **parts, raw=raw, report="\n  ".join(report), source=where)
 
 
 # ---- 5. Rows: layouts as tensors -------------------------------------------------------------------------------------
 # B layouts become "rows" of shape (B, N, ROW), one row for each of N slots. A request is the same array, with NaN
-# wherever the model is to choose.
+# wherever the model is to choose. A title and a text on US Letter, in three slots:
+#
+#       x     y     w     h    page w  page h  class
+#     0.08  0.05  0.82  0.04    0.77    1.00     2
+#     0.08  0.11  0.39  0.76    0.77    1.00     1
+#      NaN   NaN   NaN   NaN    0.77    1.00     0
 
 XYWH = slice(0, 4)  # the element, in fractions of its page
 WH = slice(2, 4)
@@ -820,29 +874,52 @@ def to_rows(layouts: Sequence[Layout], schema: Schema) -> Tensor:
     """Each layout's elements, in their order, and then empty slots."""
     if (longest := max(map(len, layouts), default=0)) > schema.slots:
         raise Error(f"a layout has {longest} elements; this model's limit is {schema.slots}")
-    names = [name for a in layouts for name in a.labels]
-    known = [name for name in dict.fromkeys(names) if name is not None]
-    number = dict(zip(known, find(known, schema.labels), strict=True))
     xywh, owner = flatten(layouts)
     slot = np.arange(len(owner)) - np.searchsorted(owner, owner)  # (E,) each element's place in its layout
-    pages = np.array([(a.width, a.height) for a in layouts]).reshape(-1, 1, 2)
+    names = [name for a in layouts for name in a.labels]
+    numbers = iter(find(filter(None, names), schema.labels))  # of those that are not left open
+    pages = np.reshape([(a.width, a.height) for a in layouts], (-1, 1, 2))
+
     rows = np.full((len(layouts), schema.slots, ROW), np.nan, np.float32)
     rows[..., PAGE] = pages / schema.longest_side
     rows[..., LABEL] = 0
     rows[owner, slot, XYWH] = xywh
-    rows[owner, slot, LABEL] = [1 + number.get(name, math.nan) for name in names]
+    rows[owner, slot, LABEL] = [1 + next(numbers) if name else math.nan for name in names]
     return torch.from_numpy(rows)
 
 
 def nearest_pages(pages: np.ndarray, schema: Schema) -> np.ndarray:
     """For each of these (B, 2) pages, the most like it in the data: in shape above all, and then in size."""
-    if not schema.frames:  # only the range is known
+    if not schema.frames:  # a checkpoint of format 1 knows only their range
         return pages.clip(schema.pages[0], schema.pages[2])
     real = np.unique(np.array(schema.frames)[:, :2], axis=0)
     measure = np.array([[1, 0, 20], [0, 1, -20]])  # ln width, ln height, and 20 times ln(width / height)
     ours, theirs = (torch.from_numpy(np.log(p.clip(1e-9)) @ measure) for p in (pages, real))
     nearest = torch.cdist(ours, theirs, p=1).argmin(1).numpy()
-    return np.where(np.isnan(pages), np.nan, real[nearest])
+    return np.where(np.isnan(pages), np.nan, real[nearest])  # a page that is left open stays so
+
+
+def draw_counts(requests: Sequence[Layout], schema: Schema, luck: Tensor) -> Tensor:
+    """For each request, the length of a training layout that is at least as long, and whose page has about its shape.
+
+    `luck` is uniform in [0, 1): laid along the running total of the chances, a number lands on one layout. If there
+    are fewer numbers than requests, they are used in turn.
+    """
+    luck = luck.cpu()[torch.arange(len(requests)) % len(luck)]
+    have = torch.tensor([len(a) for a in requests])
+    width, height, count, how_many = torch.tensor(schema.frames).T  # (F,) each page size and length in the data
+    shape = torch.tensor([[float(a.width / a.height)] for a in requests])
+    unlike = (shape * height / width).log().abs().nan_to_num()  # (B, F); 0 if the request has no page
+    too_short = count < have[:, None]
+    chance = (how_many.log() - 20 * unlike - 1e3 * too_short).softmax(-1)
+    passed = chance.cumsum(-1)[:, :-1] <= luck[:, None]
+    return count[passed.sum(-1)].long().maximum(have)
+
+
+def extended(a: Layout, count: int) -> Layout:
+    """A copy of a request, filled up to `count` elements with ones that are wholly open."""
+    more = [None] * (count - len(a))
+    return a.with_shapes([*a.shapes, *more], labels=[*a.labels, *more])
 
 
 def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> list[Layout]:
@@ -851,31 +928,33 @@ def from_rows(rows: Tensor, schema: Schema, requests: Sequence[Layout] = ()) -> 
     pages = nearest_pages(array[:, 0, PAGE] * schema.longest_side, schema)
     layouts = []
     for i, request in enumerate(requests or [Layout([])] * len(array)):
-        filled = array[i, array[i, :, LABEL] > 0]
+        filled = array[i, array[i, :, LABEL] > 0]  # (n, ROW)
         chosen = [schema.labels[int(number) - 1] for number in filled[:, LABEL]]
-        # A label that was asked for keeps its spelling, and a page that was asked for keeps its size.
-        labels = [asked or name for asked, name in itertools.zip_longest(request.labels, chosen)]
-        width, height = pages[i].tolist() if math.isnan(request.width) else (request.width, request.height)
-        request = replace(request, labels=labels, width=width, height=height, id=request.id or str(i + 1))
-        layouts.append(place(request, filled[:, XYWH], schema))
+        a = extended(request, len(filled))
+        a.id = a.id or str(i + 1)
+        a.labels = [asked or name for asked, name in zip(a.labels, chosen, strict=True)]  # in the user's spelling
+        if math.isnan(a.width):
+            a.width, a.height = pages[i].tolist()
+        layouts.append(place(a, filled[:, XYWH], schema))
     return layouts
 
 
 def place(request: Layout, xywh: np.ndarray, schema: Schema) -> Layout:
     """Answer a request with a model's (n, 4) boxes, in fractions of the page. Whatever it gave comes back exactly."""
-    page = request.page
-    given = np.full(xywh.shape, np.nan)  # (n, 4) in pixels; NaN wherever the model chose
-    given[: len(request.shapes)] = request.shapes
-    start, size = xywh[:, :2], xywh[:, 2:]
+    page, given = request.page, request.shapes  # (n, 4) in pixels; NaN wherever the model chose
     if schema.lines:
         shapes = corners(xywh).clip(0, 1)
     else:  # a box stays on its page: one of a given size moves, and any other is trimmed
-        needs = np.fmax(given[:, 2:] / page[2:], schema.smallest)
-        start = np.minimum(start, 1 - needs).clip(0)
-        start = np.where(np.isnan(given[:, :2]), start, given[:, :2] / page[:2])
-        shapes = np.hstack([start, np.minimum(size, 1 - start).clip(schema.smallest)])
+        given_start, given_size = np.hsplit(given / page, 2)
+        room = 1 - np.fmax(given_size, schema.smallest)  # the furthest that it can start; fmax passes over NaN
+        start = np.minimum(xywh[:, :2], room).clip(0)
+        start = np.where(np.isnan(given_start), start, given_start)
+        size = np.minimum(xywh[:, 2:], 1 - start).clip(schema.smallest)
+        shapes = np.hstack([start, size])
     digits = 5 - int(math.log10(page.max()))  # six digits of the page's longer side, whatever its unit
     shapes = np.where(np.isnan(given), (shapes * page).round(digits), given)
+
+    # Putting a box right must not hide that the model got it wrong, so count those for the scores.
     whole = ~np.isnan(given).any(1)
     mended = int((np.any(faults(xywh, schema.lines), 0) & ~whole).sum())
     boxes, lines = (None, shapes) if schema.lines else (shapes, None)
@@ -884,21 +963,25 @@ def place(request: Layout, xywh: np.ndarray, schema: Schema) -> Layout:
 
 
 # ---- 6. Requests: layouts with gaps ----------------------------------------------------------------------------------
+# Every task is the same request with other gaps. No elements is a free sample; labels alone, or labels and sizes, are
+# the papers' two conditional tasks; a few whole boxes, with leave to add more, is completion.
 
 
 def keep(layouts: Sequence[Layout], what: str) -> list[Layout]:
     """Turn layouts into requests that keep their "labels", their labels and "sizes", or their whole "boxes"."""
     if what == "sizes" and any(a.lines is not None for a in layouts):
         raise Error("a line segment has two ends, and no size to keep")
-    mask = {"labels": [np.nan] * 4, "sizes": [np.nan, np.nan, 1, 1], "boxes": [1] * 4}[what]
-    return [a.with_shapes(a.shapes * mask) for a in layouts]
+    hidden = {"labels": 4, "sizes": 2, "boxes": 0}[what]  # how many of x, y, w, h
+    return [a.with_shapes(np.where(np.arange(4) < hidden, np.nan, a.shapes)) for a in layouts]
 
 
 def on_page(a: Layout, schema: Schema) -> Layout:
     """The request, with the sides of its page that it leaves open taken from the shape of the commonest page."""
     width, height = schema.pages[1]
-    scale = a.width / width if a.width > 0 else a.height / height if a.height > 0 else 1
-    width, height = np.where(a.page > 0, a.page, scale * np.array([width, height] * 2))[:2].tolist()
+    if a.width > 0:  # an open side is NaN, which fails every comparison
+        return a if a.height > 0 else replace(a, height=a.width / width * height)
+    if a.height > 0:
+        return replace(a, width=a.height / height * width)
     return replace(a, width=width, height=height)
 
 
@@ -907,49 +990,53 @@ def asks(a: Layout) -> bool:
     return any(a.labels) or not np.isnan(a.shapes).all()
 
 
-def check_requests(
-    requests: int | Layout | Sequence[Layout], schema: Schema, rough: bool = False, conditioned: bool = True
-) -> list[Layout]:
+Requests = int | Layout | Sequence[Layout]
+
+
+def check_requests(requests: Requests, schema: Schema, rough: bool = False, conditioned: bool = True) -> list[Layout]:
     """Give every request an id, or name the first that cannot be met, and why. A number asks for empty ones."""
     if isinstance(requests, int):
         requests = [Layout([])] * requests
+    ready: dict[Layout, Layout] = {}  # a request that is made many times is checked once
     asked = []
     for number, a in enumerate([requests] if isinstance(requests, Layout) else requests, 1):
-        a = replace(a, id=a.id or str(number))
-        with at(f"{a.origin}request {a.id}"):
-            if len(a.shapes) != len(a):
-                raise Error(f"{len(a.shapes)} boxes but {len(a)} labels")
-            if len(a) > schema.slots:
-                raise Error(f"{len(a)} elements; this model's limit is {schema.slots}")
-            if asks(a) and not conditioned:
-                raise Error("this model was trained with --conditions 0, so it cannot be given elements")
-            if asks(a) and (a.lines is not None) != schema.lines:
-                raise Error(f"this model was trained on {'line segments' if schema.lines else 'boxes'}")
-            find(filter(None, a.labels), schema.labels)
-            if not np.isnan(np.append(a.shapes, a.page)).all():  # pixels need a page
-                a = on_page(a, schema)
-            if rough and not np.isfinite(a.shapes).all():
-                raise Error("to be tidied, every box must be there, however roughly")
-            if not rough and a.lines is None:
-                check_fit(a, schema)
-        asked.append(a)
+        if a not in ready:
+            with at(f"{a.origin}request {a.id or number}"):
+                ready[a] = check_request(a, schema, rough, conditioned)
+        asked.append(replace(ready[a], id=a.id or str(number)))
     if not asked:
         raise Error("ask for at least one layout")
     return asked
 
 
-def check_fit(a: Layout, schema: Schema) -> None:
-    """Refuse boxes that no model could place. What is left open counts as small as can be."""
-    xywh = a.boxes / a.page  # what is left open is NaN, and fails no comparison
-    least = np.nan_to_num(xywh, nan=1e-9)
-    for number in np.flatnonzero(np.any(faults(least, False, margin=0.02), 0)):  # a background may bleed a little
-        box = f"box {number + 1}, {a.boxes[number].tolist()},".replace("nan", "null")
+def check_request(a: Layout, schema: Schema, rough: bool, conditioned: bool) -> Layout:
+    """Refuse what no draw of this model could meet. Returns the request, with a page if it gives any pixels."""
+    if len(a) > schema.slots:
+        raise Error(f"{len(a)} elements; this model's limit is {schema.slots}")
+    if asks(a) and not conditioned:
+        raise Error("this model was trained with --conditions 0, so it cannot be given elements")
+    if asks(a) and (a.lines is not None) != schema.lines:
+        raise Error(f"this model was trained on {'line segments' if schema.lines else 'boxes'}")
+    find(filter(None, a.labels), schema.labels)
+    if not np.isnan(np.append(a.shapes, a.page)).all():
+        a = on_page(a, schema)
+    if rough and not np.isfinite(a.shapes).all():
+        raise Error("to be tidied, every box must be there, however roughly")
+    if rough or a.lines is not None:
+        return a
+
+    # Each box must fit its page, though a background may bleed a little. What is left open counts as small as can be.
+    least = np.nan_to_num(a.boxes / a.page, nan=1e-9)
+    unfit = np.any(faults(least, False, margin=0.02), 0)
+    if unfit.any():
+        box = f"box {unfit.argmax() + 1}, {a.boxes[unfit][0].tolist()},".replace("nan", "null")
         raise Error(f"{box} is empty, or does not fit on a page of {a.width:g} x {a.height:g}")
     # Even boxes that each fit may not fit together, if the model has learned that boxes keep apart. The margin
     # is for the rare real page whose boxes do overlap: a file of real pages must be a valid request.
-    area = (least[:, 2] * least[:, 3]).sum()
-    if area > 1.5 and schema.collisions[0] == 0 and np.isnan(xywh).any():
+    area = least[:, 2] @ least[:, 3]
+    if area > 1.5 and schema.collisions[0] == 0 and np.isnan(a.boxes).any():
         raise Error(f"its boxes need {area:.0%} of the page, and this model's boxes do not overlap")
+    return a
 
 
 def add_request_flags(parser: argparse.ArgumentParser) -> None:
@@ -972,21 +1059,24 @@ def read_requests(args: argparse.Namespace) -> tuple[list[Layout], bool, float]:
     labels = [label.strip() for label in (args.labels or "").split(",") if label.strip()]
     if args.labels is not None and not labels:
         raise Error('--labels is empty; write it like "title,text,text,figure"')
-    requests = []
+
+    # The command line by itself is one record. From here on, it and a file's records are treated alike.
     records = read(args.given, request=True) if args.given else [Layout(labels)]
-    for a in keep(records, args.keep) if args.keep in ("labels", "sizes") else records:
+    if args.keep in ("labels", "sizes"):
+        records = keep(records, args.keep)
+    check_scale(records, args.given)
+    if others := {fold(p) for a in records for _, p, _ in a.relations} - set(RELATIONS):
+        say(f"Relations are checked only if they are {', '.join(RELATIONS)}; so not: {', '.join(sorted(others))}")
+    requests = []
+    for a in records:
         if args.page:  # what was given keeps its place on the new page
             scale = np.nan_to_num(np.tile(args.page, 2) / a.page, nan=1)
             a = a.with_shapes(a.shapes * scale, width=args.page[0], height=args.page[1])
         if args.elements:
-            more = args.elements - len(a)
-            if more < 0:
+            if len(a) > args.elements:
                 raise Error(f"{a.origin}request {a.id or 1}: it has {len(a)} elements, more than --elements")
-            a = a.with_shapes(np.vstack([a.shapes, np.full((more, 4), np.nan)]), labels=a.labels + [None] * more)
+            a = extended(a, args.elements)
         requests += [a] * (args.n or (1 if args.given else 12))
-    check_scale(requests, args.given)
-    if others := {fold(p) for a in requests for _, p, _ in a.relations} - set(RELATIONS):
-        say(f"Relations are checked only if they are {', '.join(RELATIONS)}; so not: {', '.join(sorted(others))}")
     free = not labels and not args.given
     complete = (free or args.keep == "boxes") and not args.elements
     return requests, complete, (args.roughness or 0.01) if args.keep == "rough" else 0.0
@@ -1008,6 +1098,7 @@ def figure(path: str | Path | None, width: float, height: float) -> Iterator["Fi
     from matplotlib.figure import Figure
     from matplotlib.font_manager import fontManager
 
+    # matplotlib's own font has no Chinese or Japanese, so fall back on one that the machine has.
     wide = {f.name for f in fontManager.ttflist} & {"Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei"}
     style: Any = {"text.parse_math": False, "font.family": ["DejaVu Sans", *sorted(wide)], "font.size": 9}
     with matplotlib.rc_context(style), warnings.catch_warnings():  # no maths: a "$" in a label is a "$"
@@ -1019,6 +1110,26 @@ def figure(path: str | Path | None, width: float, height: float) -> Iterator["Fi
     vars(fig)["_repr_png_"] = buffer.getvalue  # what Jupyter shows, if this is a cell's last value
     if path:
         write_bytes(path, buffer.getvalue())
+
+
+def draw_page(ax: "Axes", a: Layout, frame: np.ndarray, colours: dict[str, Any], named: bool) -> None:
+    """One layout, in a `frame` of x, y, w, h. What a model was given whole is black, and a box also hatched."""
+    from matplotlib.collections import PolyCollection
+    from matplotlib.patches import Rectangle
+
+    x, y, w, h = frame
+    ax.add_artist(Rectangle((x, y), w, h, fill=False, color="0.6", linewidth=0.7))
+    x0, y0, x1, y1 = corners(flatten([a])[0]).T
+    points = [(x0, y0), (x1, y1)]  # a segment is a polygon of two points, and a box one of four
+    if a.lines is None:
+        points = [(x0, y0), (x1, y0), (x1, y1), (x0, y1)]
+    polygons: Any = np.transpose(points, (2, 0, 1)) * (w, h) + (x, y)  # (n, points, 2)
+    edge = np.reshape([colours[fold(name)] for name in a.labels], (-1, 4))  # red, green, blue and opacity
+    ax.add_collection(PolyCollection(polygons, facecolors=edge * (1, 1, 1, 0.3), edgecolors=edge))
+    ax.add_collection(PolyCollection(polygons[list(a.given)], facecolors="none", edgecolors="k", hatch="///"))
+    if named:
+        for name, (x, y) in zip(numbered(a.labels), polygons[:, 0] + 0.01, strict=True):
+            ax.text(x, y, name, size=7, va="top", bbox={"fc": "w", "lw": 0, "pad": 0.5})
 
 
 def draw(
@@ -1034,126 +1145,129 @@ def draw(
     `labels` fixes the classes' colours, `captions` go under the pages, and `named` writes each box's label on it.
     """
     from matplotlib import colormaps
-    from matplotlib.collections import LineCollection, PolyCollection
     from matplotlib.patches import Patch
 
     if not isinstance(layouts, Mapping):
         layouts = {"": [layouts] if isinstance(layouts, Layout) else layouts}
     pages = [a for grid in layouts.values() for a in grid]
-    if not pages or any(None in a.labels or not a.width > 0 for a in pages if len(a)):
+    if not pages or any(None in a.labels or not a.page.min() > 0 for a in pages):
         raise Error("to be drawn, a layout needs its page and every label: draw a request's results instead")
-    used = {fold(name): name for a in pages if a.lines is None for name in a.labels}
     # A class has one colour in every picture that is given the same `labels`.
+    used = {fold(name): name for a in pages for name in a.labels}
+    classes = dict.fromkeys([*map(fold, labels), *sorted(used)])
     palette = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
-    colours = dict(zip(dict.fromkeys([*map(fold, labels), *sorted(used)]), itertools.cycle(palette)))
+    colours = dict(zip(classes, itertools.cycle(palette)))
+
     # All pages share one pair of axes, which is far faster than one each. Its unit is the longer side of a page.
-    cell = np.max([a.page[:2] / a.page.max() for a in pages], 0).clip(0.5)
-    pitch = cell + (0.08, 0.22 if captions else 0.08)
-    right = pitch[0] * min(columns, max(map(len, layouts.values())))
-    outline = [[0, 1], [2, 1], [2, 3], [0, 3]]  # a box's four points, from its left, top, right and bottom
-    caption = iter(captions)
+    sizes = {a: a.page[:2] / a.page.max() for a in pages}
+    gap = 0.08, 0.22 if captions else 0.08
+    cell = np.max(list(sizes.values()), 0).clip(0.5) + gap
+    right = cell[0] * min(columns, max(map(len, layouts.values())))
+    caption, top = iter(captions), 0.0
     with figure(path, 1, 1) as fig:
         ax = fig.add_axes((0, 0, 1, 1))
-        top = 0.0
         for title, grid in layouts.items():
             title = title.encode(errors="surrogateescape").decode(errors="replace")  # a file's name is any bytes
             title = textwrap.fill(title, max(30, int(22 * right)), max_lines=4)
             ax.text(0, top + 0.02, title, size=10, weight="bold", va="top")
             top += 0.06 + 0.11 * len(title.splitlines())
             for i, a in enumerate(grid):
-                origin = pitch * (i % columns, i // columns) + (0, top)
-                scale = min(cell / a.page[:2])
-                frame = origin + scale * np.array([0, 0, a.width, a.height])[outline]
-                ax.add_collection(PolyCollection([frame], facecolors="none", edgecolors="0.6", linewidths=0.7))
-                ax.text(origin[0], frame[2, 1] + 0.02, next(caption, ""), size=7, va="top")
-                if a.lines is not None:
-                    ink = ["C3" if k in a.given else "C0" for k in range(len(a))]
-                    ends = origin + scale * a.lines.reshape(-1, 2, 2)
-                    ax.add_collection(LineCollection(list(ends), colors=ink, linewidths=0.9))
-                    continue
-                boxes = origin + scale * corners(a.boxes)[:, outline]
-                edge = np.reshape([colours[fold(name)] for name in a.labels], (-1, 4))
-                ax.add_collection(PolyCollection(list(boxes), facecolors=edge * (1, 1, 1, 0.3), edgecolors=edge))
-                hatched = [boxes[k] for k in a.given]
-                ax.add_collection(PolyCollection(hatched, facecolors="none", edgecolors="k", hatch="///"))
-                for name, (x, y) in zip(numbered(a.labels) if named else [], boxes[:, 0], strict=False):
-                    ax.text(x + 0.01, y + 0.01, name, size=7, va="top", bbox={"fc": "w", "lw": 0, "pad": 0.5})
-            top += pitch[1] * math.ceil(len(grid) / columns)
+                x, y = cell * (i % columns, i // columns) + (0, top)
+                draw_page(ax, a, np.append((x, y), sizes[a]), colours, named)
+                ax.text(x, y + sizes[a][1] + 0.02, next(caption, ""), size=7, va="top")
+            top += cell[1] * math.ceil(len(grid) / columns)
+        # Only now is the height known. As on a page, y runs downwards.
         ax.set(xlim=(-0.02, right), ylim=(top, 0))
         ax.set_axis_off()
         fig.set_size_inches(1.7 * right, 1.7 * top)
-        keys = [key for key in colours if key in used][:30]
-        if keys and not named:
+        if pages[0].lines is None and not named:
+            keys = [key for key in classes if key in used][: len(palette)]
             patches = [Patch(color=colours[key], alpha=0.6) for key in keys]
             names = [used[key][:20] for key in keys]
             fig.legend(patches, names, loc="upper left", bbox_to_anchor=(0, 0), ncols=int(right) + 1, frameon=False)
     return fig
 
 
-def draw_losses(losses: Sequence[float], history: Sequence[Sequence[float]], path: Path) -> None:
+def draw_walk(noisy: list[Layout], guesses: list[Layout], path: Path, labels: Sequence[str]) -> None:
+    """One diffusion sample at eight of its steps, as in Figure 3 of the Dolfin paper."""
+    steps = np.linspace(0, len(noisy) - 1, 8).astype(int)
+    walk = {"The noisy layout": [noisy[i] for i in steps], "The guess at the end": [guesses[i] for i in steps]}
+    draw(walk, path, labels, 8, [f"after step {i + 1}" for i in steps])
+
+
+def draw_losses(losses: np.ndarray, history: Sequence[Sequence[float]], path: Path) -> None:
     """A run's loss at every step, and from `history` (step, mean loss, held-out loss) at every report."""
     with figure(path, 6, 3.6) as fig:
         ax = fig.add_subplot(xlabel="step", ylabel="loss")
         # One step's loss is mostly luck, so a long run is drawn as 200 means.
         groups = np.array_split(losses, min(len(losses), 200))
-        ax.plot(np.cumsum([len(g) for g in groups]), [g.mean() for g in groups], label="training")
+        ends = np.cumsum([len(group) for group in groups])
+        ax.plot(ends, [group.mean() for group in groups], label="training")
         steps, _, held_out = np.transpose(history)
         ax.plot(steps, held_out, "o", label="held-out (averaged weights)")
         ax.legend()
 
 
+def image_size(layout: Layout, side: int) -> list[int]:
+    """The width and height of a layout's picture, at about `side` pixels. Image models want multiples of 8."""
+    scale = side / layout.page.max()
+    return [8 * max(1, round(length * scale / 8)) for length in (layout.width, layout.height)]
+
+
 def render(layout: Layout, side: int = 512) -> np.ndarray:
-    """Line segments as (height, width, 3) bytes, white on black, as ControlNet takes them."""
-    from matplotlib.backends.backend_agg import RendererAgg
-    from matplotlib.path import Path as Outline
-    from matplotlib.transforms import Affine2D
-
-    eighths = np.round(layout.page[:2] / layout.page.max() * side / 8).clip(1)  # image models want multiples of 8
-    w, h = 8 * eighths.astype(int)
-    canvas = RendererAgg(w, h, 72)
-    pixels = np.asarray(canvas.buffer_rgba())
-    pixels[:] = 0, 0, 0, 255
-    pen: Any = canvas.new_gc()
-    pen.set_foreground("w")
-    pen.set_linewidth(1.5)
-    to_pixels = Affine2D().scale(w / layout.width, -h / layout.height).translate(0, h)
-    for ends in layout.lines.reshape(-1, 2, 2):
-        canvas.draw_path(pen, Outline(ends), to_pixels)
-    return pixels[..., :3].copy()
+    """Line segments as (height, width, 3) bytes, white on black and one pixel wide, as ControlNet takes them."""
+    start, end = np.hsplit(layout.lines / layout.page, 2)
+    points = np.linspace(start, end, 2 * side).reshape(-1, 2)  # along each segment, under a pixel apart
+    hits, _ = np.histogramdd(points, image_size(layout, side), [(0, 1), (0, 1)])  # (width, height) points in each pixel
+    return np.dstack([hits.T > 0] * 3) * np.uint8(255)
 
 
-def write_samples(out: Path, samples: list[Layout], shown: Mapping[str, Sequence[Layout]], **how: Any) -> None:
-    """samples.jsonl; samples.png of the `shown` grids, if any; and for segments, an image of each for ControlNet."""
-    if not samples:
-        return
-    write(out / "samples.jsonl", samples)
+def write_samples(out: Path, results: Iterable[Layout]) -> list[Layout]:
+    """Gather results as they are finished, into samples.jsonl. On Ctrl-C, those so far are still written."""
+    samples: list[Layout] = []
+    try:
+        samples += results
+    finally:
+        if samples:
+            write(out / "samples.jsonl", samples)
+            say(f"Wrote {len(samples):,} layouts to {out / 'samples.jsonl'}")
+            with optional():
+                for earlier in [out / "samples.png", *out.glob("controlnet/[0-9][0-9][0-9][0-9][0-9]*.png")]:
+                    earlier.unlink(missing_ok=True)  # they show other samples
+    return samples
+
+
+def draw_samples(out: Path, samples: list[Layout], schema: Schema, real: Sequence[Layout] = ()) -> None:
+    """samples.png, of the first samples and any `real` layouts; and for segments, an image of each for ControlNet."""
+    from matplotlib.image import imsave
+
+    shown: dict[str, Sequence[Layout]] = {f"Generated, from {schema.name}": samples[:12]}
+    if real:
+        shown["Training data"] = real
     with optional():
-        for earlier in [out / "samples.png", *out.glob("controlnet/[0-9][0-9][0-9][0-9][0-9]*.png")]:
-            earlier.unlink(missing_ok=True)  # they show other samples
-        if shown:
-            draw(shown, out / "samples.png", **how)
-        if shown and samples[0].lines is not None:
-            from matplotlib.image import imsave
-
+        draw(shown, out / "samples.png", schema.labels)
+        if schema.lines:
             (out / "controlnet").mkdir(exist_ok=True)
             for i, layout in enumerate(samples, 1):
                 imsave(out / "controlnet" / f"{i:05}.png", render(layout))
-    say(f"Wrote {len(samples):,} layouts to {out / 'samples.jsonl'}")
 
 
 # ---- 8. Errands: messages, flags, devices, folders and checkpoints ---------------------------------------------------
+# What the three models' commands would otherwise each spell out. None of it bears on a method.
 
 FORMAT = 2  # of checkpoints
+RANK = int(os.environ.get("RANK", 0))  # under torchrun, which process this is; only the first prints and writes
+PROCESSES = int(os.environ.get("WORLD_SIZE", 1))
 CPU_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities()["avx512_bf16"]
 
 
 def say(text: str, stream: Any = None) -> None:
     """Print, from the first process only. A pipe or terminal that has closed is no reason to lose work."""
     stream = stream or sys.stdout
-    if os.environ.get("RANK", "0") == "0":
+    if RANK == 0:
         try:
             print(text, file=stream, flush=True)
-        except OSError:
+        except OSError:  # from now on, print into nothing
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -1228,6 +1342,7 @@ def setting(default: T, help: str, *allowed: object) -> T:
 
 
 def flag(name: str) -> str:
+    """box_scale is set by --box-scale."""
     return "--" + name.replace("_", "-")
 
 
@@ -1259,6 +1374,7 @@ def between(low: float, high: float) -> Callable[[str], Any]:
 
 
 def parser(doc: str | None) -> argparse.ArgumentParser:
+    """A parser whose --help opens with a file's docstring, line for line."""
     return argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
 
 
@@ -1281,6 +1397,7 @@ def flags(doc: str | None, config: type, sampling: Sequence[str] = ()) -> argpar
         add("--compile", action="store_true", help="torch.compile the network: for long runs on a GPU")
     add("--out", type=Path, help="folder for the results (default: a new one under runs/)")
     add("--device", help="cpu, cuda or mps (default: cuda if it works, or else cpu)")
+    # These flags default to None, so that `settings` can tell what was typed from what a preset or checkpoint says.
     for f in fields(config):
         if f.name in sampling or not sampling:
             kind: Any = {"action": argparse.BooleanOptionalAction} if f.type is bool else {"type": type(f.default)}
@@ -1289,22 +1406,16 @@ def flags(doc: str | None, config: type, sampling: Sequence[str] = ()) -> argpar
     return made
 
 
-def preset(name: str, paper: dict[str, Any]) -> dict[str, Any]:
-    """The settings that a preset changes."""
-    if name not in ("fast", "paper"):
-        raise Error(f"the preset must be fast or paper, not {name!r}")
-    return paper if name == "paper" else {}
-
-
 def settings(args: argparse.Namespace, config: type) -> dict[str, Any]:
     """The fields of a Config that were set on the command line."""
-    return {f.name: getattr(args, f.name) for f in fields(config) if getattr(args, f.name, None) is not None}
+    names = {f.name for f in fields(config)}
+    return {name: value for name, value in vars(args).items() if name in names and value is not None}
 
 
 def pick_device(name: str | None = None) -> torch.device:
     """The device of that name; by default a CUDA card, if this build of torch can really use it, or else the CPU."""
     wanted = name or ("cuda" if torch.cuda.device_count() else "cpu")
-    try:
+    try:  # under torchrun, each process has a card of its own
         device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if wanted == "cuda" else wanted)
         (torch.ones(1, device=device) + 1).item()  # a card that is too old is counted, and fails at its first sum
         return device
@@ -1319,7 +1430,7 @@ def pick_device(name: str | None = None) -> torch.device:
 def fast_bfloat16(device: torch.device) -> bool:
     """Does this device multiply bfloat16 in hardware? Where it is emulated, it is many times slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
+        return torch.cuda.get_device_capability(device)[0] >= 8  # Ampere and later
     return device.type == "cpu" and CPU_BFLOAT16
 
 
@@ -1329,25 +1440,24 @@ def run_name(model: str, source: str | Path) -> str:
 
 
 def latest_folder(name: str) -> Path:
-    """The last of runs/NAME, runs/NAME-2, ... to hold a checkpoint."""
-    runs = [f.parent for f in Path("runs").glob("*/model.pt")]
-    runs = [run for run in runs if re.fullmatch(rf"{re.escape(name)}(-\d+)?", run.name)]
-    return max(runs, key=lambda run: (len(run.name), run.name), default=Path("runs", name))
+    """Of runs/NAME, runs/NAME-2, ..., the one whose checkpoint was saved last."""
+    stem = f"runs/{glob.escape(name)}"
+    saved = glob.glob(f"{stem}/model.pt") + glob.glob(f"{stem}-[0-9]*/model.pt")
+    return Path(max(saved, key=os.path.getmtime, default=f"runs/{name}/model.pt")).parent
 
 
-def check_out(out: Path | None, *sources: object) -> None:
-    """Before any work: refuse a folder for results that holds a run, or that is or holds what the command reads."""
+def check_out(out: Path | None, source: object, writes: Sequence[str] = ("samples.jsonl", "metrics.json")) -> None:
+    """Before any work: refuse a folder for results that holds a run, or where they would harm what is read."""
     if out is None:
         return
     target = out.resolve()
-    for source in sources:
-        if isinstance(source, str | Path) and str(source).lower() not in BUILT_IN:
-            path = locate(source).resolve()
-            # A folder is read whole, so nothing may land in it. A file is in danger only from one of its own name.
-            inside = target == path or (target.is_relative_to(path) and path != Path.cwd())
-            ours = re.fullmatch(r"(samples|layouts|metrics)\..*", path.name, re.IGNORECASE)
-            if inside or (ours and path.parent == target) or path.parent == target / "splits":
-                raise Error(f"the results could replace, or land among, the data in {source}: choose another --out")
+    if isinstance(source, str | Path) and str(source).lower() not in BUILT_IN:
+        # A folder is read whole, so nothing may land in it. A file is in danger only from one that the command
+        # `writes`, in any letter case: many disks do not tell those apart.
+        path = locate(source).resolve()
+        inside = target == path or (target.is_relative_to(path) and path != Path.cwd())
+        if inside or fold(str(path)) in {fold(str(target / name)) for name in writes}:
+            raise Error(f"the results could replace, or land among, the data in {source}: choose another --out")
     if (out / "model.pt").exists():
         raise Error(f"{out} already holds a run: continue it with --resume, or choose another --out")
     existing = next(folder for folder in [target, *target.parents] if folder.exists())
@@ -1356,17 +1466,15 @@ def check_out(out: Path | None, *sources: object) -> None:
 
 
 def out_folder(out: Path | None, name: str) -> Path:
-    """`out`, or else the next of runs/NAME, runs/NAME-2, ... It is made at once, so no two commands can share it."""
-    if out or os.environ.get("RANK", "0") != "0":  # under torchrun only the first process writes
+    """`out`, or else the first free one of runs/NAME, runs/NAME-2, ... It is made at once, so no two can share it."""
+    if out or RANK > 0:
         return out or Path("runs", name)
-    matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", f.name) for f in Path("runs").glob("*"))
-    number = max((int(match[1] or 1) for match in matches if match), default=0)
-    while True:
-        number += 1
-        out = Path("runs", f"{name}-{number}" if number > 1 else name)
+    for number in itertools.count(1):
+        folder = Path("runs", f"{name}-{number}" if number > 1 else name)
         with suppress(FileExistsError):
-            out.mkdir(parents=True)
-            return out
+            folder.mkdir(parents=True)
+            break
+    return folder
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -1383,6 +1491,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     # Linux's allocator hands back, and faults in again, any block larger than it has yet seen freed. So free a large
     # one: sampling on a CPU is then about 1.5 times as fast.
     torch.empty(30_000_000, dtype=torch.uint8)
+    # From format 1. Each model fills in the settings that it lacks.
     if saved["format"] == 1:
         saved["config"].pop("sized_noise", None)  # a sampler's setting that --late-noise replaces
     if saved["format"] == 1 and "training" in saved:  # it kept the loss only at each report
@@ -1393,13 +1502,34 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     return saved
 
 
-def write_checkpoint(out: Path, name: str, model: Any, dataset: Dataset, state: dict[str, Any]) -> None:
-    """A model has a `cfg` and a `schema`, which rebuild it. `state` is whatever else resumes its run."""
-    if state["step"] == 1:  # another run may have taken the folder since this one began
-        check_out(out)
-    state = state | {"data": dataset.fingerprint, "source": dataset.source}
-    saved = {"format": FORMAT, "model": name, "config": asdict(model.cfg), "schema": asdict(model.schema)}
-    save_tensors(out / "model.pt", saved | {"weights": model.state_dict(), "training": state})
+def save_run(out: Path | None, saved: dict[str, Any], dataset: Dataset, done: float) -> None:
+    """Write a run's checkpoint, and then report on it: in that order, so that no report can lose the work.
+
+    `saved["training"]` is all that resumes the run, and `done` is the share of it so far. With no folder, only report.
+    """
+    state = saved["training"]
+    step, loss, held_out = state["history"][-1]
+    if not all(p.isfinite().all() for p in state["network"].values()):  # the last good checkpoint stays
+        raise Error(f"the weights became NaN by step {step:,}, and were not saved: try a lower --lr")
+    if out:
+        if step == 1:  # another run may have taken the folder since this one began
+            check_out(out, None)
+        state.update(data=dataset.fingerprint, source=dataset.source, processes=PROCESSES)
+        save_tensors(out / "model.pt", saved | {"format": FORMAT})
+        with optional():
+            draw_losses(state["losses"].numpy(), state["history"], out / "loss.png")
+    speed = step * saved["config"]["batch"] * PROCESSES / state["seconds"]
+    losses = f"loss {loss:.4f}  held-out {held_out:.4f}".replace("nan", "n/a")
+    say(f"step {step:6,}  {min(done, 1):4.0%}  {losses}  {speed:6,.0f} layouts/s  {time_left(state['seconds'], done)}")
+
+
+def copy_weights(own: dict[str, Tensor], theirs: dict[str, Tensor], tables: tuple[str, ...]) -> None:
+    """For --init. The `tables` have a row for each class, word or length, and so may have grown or shrunk."""
+    for name, weight in own.items():
+        fixed = slice(1 if name.startswith(tables) else 0, None)  # the axes that must agree
+        if name not in theirs or weight.shape[fixed] != theirs[name].shape[fixed]:
+            raise Error(f"--init: the weights '{name}' do not fit; leave out the flags that change the network")
+        weight[: len(theirs[name])] = theirs[name][: len(weight)]  # any further rows stay as they were drawn
 
 
 @contextmanager
@@ -1408,7 +1538,7 @@ def rebuilding(saved: dict[str, Any], name: str) -> Iterator[None]:
     try:
         with torch.random.fork_rng(devices=[]):
             yield
-    except (TypeError, RuntimeError):
+    except (TypeError, RuntimeError):  # a setting that its Config lacks, or weights of other names or shapes
         raise Error(f"that checkpoint, written by {saved['model']}.py, does not fit the network in {name}.py") from None
     if saved["model"] != name:
         note(f"These weights are {saved['model']}.py's, and suit {name}.py only as far as its method is the same")
@@ -1425,33 +1555,21 @@ def resume(
     for key, value in asked.items():
         if value != cfg[key]:
             raise Error(f"that run has {flag(key)} {cfg[key]}, not {value}; resume it as it was begun, or use --init")
-    processes = int(os.environ.get("WORLD_SIZE", 1))
-    if state.get("processes", processes) != processes:
-        raise Error(f"that run had {state['processes']} processes, and its total batch would change with {processes}")
+    if state.get("processes", PROCESSES) != PROCESSES:
+        raise Error(f"that run had {state['processes']} processes, and its total batch would change with {PROCESSES}")
     source = args.dataset or state["source"]
     if not source:
         raise Error("that run was trained on a list of layouts: name a file of them with --dataset")
     dataset = load(source, saved["schema"]["slots"], *limits)
-    # Format 1 dropped the boxes that are now trimmed, and split copies, so its fingerprint of the same file may differ.
-    recleaned = (
-        saved["format"] == 1
-        and dataset.source == state["source"]
-        and re.search("trimmed|copies|distinct", dataset.report)
-    )
-    if state["data"] != dataset.fingerprint and not recleaned:
+    same = state["data"] == dataset.fingerprint
+    if not same and saved["format"] == 1 and dataset.source == state["source"]:
+        # Format 1 dropped the boxes that are now trimmed, and split copies. If the file has either, it may be the same.
+        _, overhanging = faults(flatten(dataset.raw)[0], dataset.schema.lines)
+        same = overhanging.any() or len(set(map(signature, dataset.raw))) < len(dataset.raw)
+    if not same:
         raise Error(f"{source} is not the data that the run was trained on; to start from its weights, use --init")
     say(dataset.report)
     return dataset, state
-
-
-def progress(state: dict[str, Any], done: float, batch: int) -> str:
-    """A run's latest report, as one line."""
-    step, loss, held_out = state["history"][-1]
-    speed = step * batch * state["processes"] / state["seconds"]
-    losses = f"loss {loss:.4f}  held-out {held_out:.4f}".replace("nan", "n/a")
-    return (
-        f"step {step:6,}  {min(done, 1):4.0%}  {losses}  {speed:6,.0f} layouts/s  {time_left(state['seconds'], done)}"
-    )
 
 
 def main() -> None:
@@ -1460,26 +1578,28 @@ def main() -> None:
     command.add_argument("dataset", help=f"a file, a folder, or one of: {', '.join([*BUILT_IN, *NAMED])}")
     command.add_argument("--out", type=Path, help="folder for the results (default: a new one under runs/)")
     args = command.parse_args()
-    check_out(args.out, args.dataset)
+    files = ["layouts.jsonl", "splits/train.jsonl", "splits/val.jsonl", "splits/test.jsonl"]
+    check_out(args.out, args.dataset, [*files, "splits"])
     if args.out and (args.out / "splits").exists() and not (args.out / "layouts.jsonl").exists():
-        raise Error(
-            f"{args.out} has a splits/ that this command did not write, and would replace: choose another --out"
-        )
+        raise Error(f"{args.out} has a splits/ that this command did not write: choose another --out")
+
     dataset = load(args.dataset)
+    schema, raw = dataset.schema, dataset.raw
     out = out_folder(args.out, run_name("data", args.dataset))
-    write(out / "layouts.jsonl", dataset.raw)
-    for name in "train", "val", "test":
-        (out / "splits" / f"{name}.jsonl").unlink(missing_ok=True)
-        if part := getattr(dataset, name):
-            write(out / "splits" / f"{name}.jsonl", part)
-    shown = [a for a in dataset.raw if len(a)][:24]
-    draw({dataset.schema.name: shown}, out / "layouts.png", dataset.schema.labels, columns=8)
-    counts = Counter(fold(label) for a in dataset.raw for label in a.labels)
-    classes = ", ".join(f"{label} {counts[fold(label)]:,}" for label in dataset.schema.labels)
+    for name, part in zip(files, [raw, dataset.train, dataset.val, dataset.test], strict=True):
+        if part:
+            write(out / name, part)
+        else:  # leave no split of an earlier set among this one's
+            (out / name).unlink(missing_ok=True)
+    shown = [a for a in raw if len(a)][:24]
+    draw({schema.name: shown}, out / "layouts.png", schema.labels, columns=8)
+
+    counts = Counter(fold(label) for a in raw for label in a.labels)
+    classes = ", ".join(f"{label} {counts[fold(label)]:,}" for label in schema.labels)
     say(dataset.report + "\n" + textwrap.fill(f"Classes: {classes}", 100))
-    if relations := sum(len(a.relations) for a in dataset.raw):
-        say(f"Relations: {relations:,}, of {len(dataset.schema.predicates)} kinds")
-    say(f"Wrote to {out}: layouts.jsonl, all {len(dataset.raw):,} as they were read; splits/; and layouts.png")
+    if relations := sum(len(a.relations) for a in raw):
+        say(f"Relations: {relations:,}, of {len(schema.predicates)} kinds")
+    say(f"Wrote to {out}: layouts.jsonl, all {len(raw):,} as they were read; splits/; and layouts.png")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,6 @@ The core is `DolfinAR.forward`, `predict` and `fit`. "Departure" marks what the 
 
 import copy
 import math
-import os
 import sys
 import time
 import zlib
@@ -109,6 +108,7 @@ FORMAT_1 |= dict(early_eta=1.0, late_noise=1.0)
 PAPER = FORMAT_1 | dict(layers=4, width=512, heads=8, hints=False, box_scale=1.0, origin="bottom")
 PAPER |= dict(schedule="linear", predict="noise", causal_layers=4, focus=False, augment=0.0)
 PAPER |= dict(optimiser="adamw", lr=1e-4, decay=0.0, eta=0.0, sample_steps=100, lookahead=0.0, tries=1)
+PRESETS = {"fast": {}, "paper": PAPER}
 
 # ---- 2. Tokens -------------------------------------------------------------------------------------------------------
 # An element is a 4 x 4 token (Section 2.1), which we keep flat. Diffusion treats all its entries alike, as real
@@ -144,13 +144,15 @@ def encode(rows: Tensor, model: "DolfinAR") -> Tensor:
     if model.schema.lines:
         box = torch.stack([x, y, x + w, y + h], -1)
     else:
-        box = torch.stack([x, 1 - y - h if model.cfg.origin == "bottom" else y, h, w], -1)
+        y = 1 - y - h if model.cfg.origin == "bottom" else y
+        box = torch.stack([x, y, h, w], -1)
     box = torch.where(label[..., None] == 0, model.nowhere, box)
     page = torch.stack([page_h, page_w, page_h, page_w], -1)
     code = model.codes[label.nan_to_num().long()]
     code = code.where(~label[..., None].isnan(), math.nan)
     # Departure: boxes are stretched past [-1, 1]. A hundredth of a page matters, and half a class sign does not.
-    return torch.cat([(2 * box - 1) * model.cfg.box_scale, 2 * page - 1, code], -1)
+    box = (2 * box - 1) * model.cfg.box_scale
+    return torch.cat([box, 2 * page - 1, code], -1)
 
 
 def boxes_of(tokens: Tensor, model: "DolfinAR") -> tuple[Tensor, ...]:
@@ -291,8 +293,8 @@ class Block(nn.Module):
         # Mixed precision in the blocks only: bfloat16 has under three digits, too few for coordinates going in or out.
         with torch.autocast(h.device.type, torch.bfloat16, enabled=data.fast_bfloat16(h.device)):
             shift1, scale1, gate1, shift2, scale2, gate2 = self.adapt(level).float().chunk(6, -1)  # (B, 1, D) each
-            qkv = self.qkv(modulate(h, shift1, scale1)).unflatten(-1, (3, self.heads, -1))
-            q, k, v = qkv.permute(2, 0, 3, 1, 4)  # (B, heads, N, D / heads) each
+            qkv = self.qkv(modulate(h, shift1, scale1))  # (B, N, 3D)
+            q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # (B, heads, N, D / heads) each
             allowed = None
             if cache:
                 k, v = torch.cat([cache[0], k], 2), torch.cat([cache[1], v], 2)
@@ -431,7 +433,8 @@ HINTS = 16
 def edges_of(tokens: Tensor, s: Tensor, model: DolfinAR) -> Tensor:
     """(4, N, B) left, top, right and bottom, scaled so that noise of size s moves an edge by about 1/2."""
     x, y, w, h = boxes_of(tokens, model)
-    edges = torch.stack([x, y, x + w, y + h], 1) * (model.cfg.box_scale / s)
+    edges = torch.stack([x, y, x + w, y + h], 1)
+    edges = edges * (model.cfg.box_scale / s)
     return edges.permute(1, 2, 0).contiguous()
 
 
@@ -500,14 +503,16 @@ def diffusion_loss(model: DolfinAR, network: Network, x0: Tensor, known: Tensor,
 
     label = (x0[..., CLASS] @ model.codes.T).argmax(-1)  # (B, N)
     if cfg.focus:  # Departure: at low noise, all but a real element's box is settled, and its exact noise is no use
-        is_box = (label[..., None] > 0) & (torch.arange(TOKEN, device=x0.device) < BOX.stop)
+        entry = torch.arange(TOKEN, device=x0.device)
+        is_box = (label[..., None] > 0) & (entry < BOX.stop)
         loss = torch.where(is_box, loss, schedule.s[t] ** 2 * loss)
     return (loss * ~known).mean()
 
 
 def augment(rows: Tensor, strength: float, lines: bool, rng: torch.Generator) -> Tensor:
     """Departure: vary each layout a little. What touched the border still does, and edges that lined up still do."""
-    u, v, flip = 2 * torch.rand(3, len(rows), 1, 2, generator=rng, device=rows.device) - 1
+    dice = torch.rand(3, len(rows), 1, 2, generator=rng, device=rows.device)
+    u, v, flip = 2 * dice - 1  # (B, 1, 2) each: from -1 to 1, for x and for y
     start, size = rows[..., data.XYWH].chunk(2, -1)
     p = torch.stack([start, start + size])  # (2, B, N, 2) both corners, or both ends
     if lines:  # a drawing fills its frame, so bend it within; and a room in a mirror is still a room
@@ -519,8 +524,10 @@ def augment(rows: Tensor, strength: float, lines: bool, rng: torch.Generator) ->
         high = p[1].nan_to_num(0).amax(1, keepdim=True)
         reach = strength / 4 * (high - low)
         share = (p - low) / (high - low + 1e-9)
-        p = p + (1 - share) * u * reach.minimum(low) + share * v * reach.minimum(1 - high)
-    return torch.cat([p[0], p[1] - p[0], rows[..., data.XYWH.stop :]], -1)
+        p = p + (1 - share) * u * reach.minimum(low)  # the left and top margins move by u, never off the page...
+        p = p + share * v * reach.minimum(1 - high)  # ...and the other two by v
+    start, end = p
+    return torch.cat([start, end - start, rows[..., data.XYWH.stop :]], -1)
 
 
 def hide(rows: Tensor, share: float, rng: torch.Generator) -> Tensor:
@@ -640,23 +647,6 @@ def denoise(
         yield x, estimate
 
 
-def draw_counts(model: DolfinAR, requests: Sequence[data.Layout], luck: Tensor) -> Tensor:
-    """Departure: count first. The paper pads every layout with empty slots, and lets diffusion decide which stay so.
-
-    We draw the number of elements from the training set's, and compute no padding. For a request, draw among the
-    layouts that are at least as long, and whose page has about its shape. `luck` is (B,), uniform in [0, 1).
-    """
-    have = torch.tensor([len(a) for a in requests])
-    if not model.cfg.count_first:  # any more are for the empty slots to decide
-        return have
-    width, height, count, how_many = torch.tensor(model.schema.frames).T  # (F,) each page size and length in the data
-    shape = torch.tensor([float(a.width / a.height) for a in requests])[:, None]
-    unlike = (shape * height / width).log().abs().nan_to_num()  # (B, F); 0 if the request has no page
-    chance = (how_many.log() - 20 * unlike - 1e3 * (count < have[:, None])).softmax(-1)
-    drawn = (chance.cumsum(-1)[:, :-1] <= luck[:, None]).sum(-1)
-    return count[drawn].long().maximum(have)
-
-
 # ---- 7. Training -----------------------------------------------------------------------------------------------------
 
 
@@ -749,18 +739,19 @@ def fit(model: DolfinAR, dataset: data.Dataset, out: Path | None, state: dict[st
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
     # Under torchrun each process draws its own batches, and only the first reports and saves.
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    if processes > 1:
+    if data.PROCESSES > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
 
-    step, seconds, history = state.get("step", 0), state.get("seconds", 0.0), state.get("history", [])
+    step, seconds = state.get("step", 0), state.get("seconds", 0.0)
+    history = state.get("history", [])  # for each report: the step, the mean loss and the held-out loss
+    done = share_done(cfg, step, seconds)
     began, report_at = time.monotonic() - seconds, 0.0
     rng, losses, stop = torch.Generator(device), [], False
     data.say(f"Training {sum(map(torch.numel, weights)) / 1e6:.2f} M weights on {device}, from step {step}")
     with data.interruptions() as interrupted:
-        while share_done(cfg, step, seconds) < 1 and not stop:
+        while done < 1 and not stop:
             # A step's random numbers depend on its number alone, so a resumed run draws the same ones.
-            rng.manual_seed(zlib.crc32(f"{cfg.seed} {rank}".encode()) + step)
+            rng.manual_seed(zlib.crc32(f"{cfg.seed} {data.RANK}".encode()) + step)
 
             # A batch holds layouts of one length, and more of them if they are short. Striding along the sorted
             # lengths by the golden ratio visits each as often as it occurs, with no runs of short ones or long ones.
@@ -772,38 +763,39 @@ def fit(model: DolfinAR, dataset: data.Dataset, out: Path | None, state: dict[st
             loss = diffusion_loss(network, forward, x0, known, rng)
             network.zero_grad()
             loss.backward()
-            if processes > 1:  # every process takes the mean of all their gradients
+            if data.PROCESSES > 1:  # every process takes the mean of all their gradients
                 for p in weights:
-                    dist.all_reduce(p.grad.div_(processes))  # type: ignore[union-attr]
+                    dist.all_reduce(p.grad.div_(data.PROCESSES))  # type: ignore[union-attr]
             for optimiser in optimisers.values():
                 for group in optimiser.param_groups:
-                    group["lr"] = learning_rate(cfg, step, share_done(cfg, step, seconds))
+                    group["lr"] = learning_rate(cfg, step, done)
                 optimiser.step()
             with torch.no_grad():  # the average looks back over about the last twentieth of the run so far
                 torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (step + 1)))
-            if rank == 0:
+            if data.RANK == 0:
                 losses.append(loss.detach())  # it stays on the device until the next report
 
             step, seconds, stop = step + 1, time.monotonic() - began, bool(interrupted)
-            if processes > 1:  # agree on the clock, and on stopping
+            if data.PROCESSES > 1:  # agree on the clock, and on stopping
                 agreed = torch.tensor([seconds, stop], dtype=torch.float64)
                 dist.all_reduce(agreed, dist.ReduceOp.MAX)
                 seconds, stop = agreed[0].item(), bool(agreed[1])
-            if rank == 0 and (stop or seconds >= report_at or share_done(cfg, step, seconds) >= 1):
-                model.losses += torch.stack(losses).tolist()
-                history.append([step, float(np.mean(model.losses[-len(losses) :])), held_out_loss(model, dataset)])
-                losses = []
+            done = share_done(cfg, step, seconds)
+
+            if data.RANK == 0 and (stop or done >= 1 or seconds >= report_at):
+                recent, losses = torch.stack(losses), []
+                model.losses += recent.tolist()
+                history.append([step, recent.mean().item(), held_out_loss(model, dataset)])
                 state = {name: part.state_dict() for name, part in parts.items()}
-                state |= dict(step=step, seconds=seconds, history=history, processes=processes)
-                save(model, dataset, state, out)  # first, so that nothing that goes wrong later can lose the work
-                report(model, state, out)
+                state.update(step=step, seconds=seconds, history=history, losses=torch.tensor(model.losses))
+                save(model, dataset, state, out, done)
                 spent = time.monotonic() - began - seconds
                 report_at = seconds + max(min(20, 3 + seconds), 10 * spent)  # often at first, and never a burden
 
-    if processes > 1:
+    if data.PROCESSES > 1:
         dist.barrier()  # leave together: a process that exits with messages in flight can abort the rest
         dist.destroy_process_group()
-    if out and share_done(cfg, step, seconds) < 1:
+    if out and done < 1:
         raise KeyboardInterrupt(f"Saved at step {step:,}. To continue, add: --resume --out {out}")
 
 
@@ -819,7 +811,8 @@ def held_out_loss(model: DolfinAR, dataset: data.Dataset) -> float:
         return math.nan
     for pool in by_length(layouts, model).values():
         for rows in pool.split(model.cfg.batch):
-            total += len(rows) * diffusion_loss(model, model, *make_batch(rows, model, rng), rng).item()
+            x0, known = make_batch(rows, model, rng)
+            total += len(rows) * diffusion_loss(model, model, x0, known, rng).item()
     return total / len(layouts)
 
 
@@ -837,7 +830,7 @@ def train(
     """Train on a list of layouts, a name or a path, with any fields of Config. Only with `out` is anything written."""
     folder = Path(out) if out else None
     data.check_out(folder, source)
-    model, dataset = begin(source, data.preset(preset, PAPER) | settings, init, device)
+    model, dataset = begin(source, PRESETS[preset] | settings, init, device)
     fit(model, dataset, folder, {})
     return model
 
@@ -853,9 +846,7 @@ def suit(cfg: Config, dataset: data.Dataset, device: torch.device) -> Config:
         steps = np.clip(36 * size**0.5 * max(1, slots / 16) ** 1.5, 600, 6500)
         if device.type != "cuda" and cfg.width > 256:
             steps /= (cfg.width / 256) ** 3
-            data.say(
-                f"So wide a network gets {steps:.0f} steps of {cfg.batch} layouts on a CPU: expect heaps of boxes."
-            )
+            data.say(f"So wide a network gets {steps:.0f} steps of {cfg.batch} on a CPU: expect heaps of boxes.")
             data.say("The paper trains with batches of thousands, for days on 8 GPUs. --steps and --batch set both.")
         cfg = replace(cfg, steps=math.ceil(steps))
     return cfg
@@ -866,8 +857,9 @@ def begin(
 ) -> tuple[DolfinAR, data.Dataset]:
     """A model that is ready to be trained, new or with the weights of `init`, and its data."""
     where, teacher = data.pick_device(device), load(init, "cpu") if init else None
-    if teacher:
-        settings = asdict(replace(teacher.cfg, slots=0, batch=0, steps=0, minutes=0.0, seed=0)) | settings
+    if teacher:  # its settings, but for those that belong to its data or its run
+        inherited = replace(teacher.cfg, slots=0, batch=0, steps=0, minutes=0.0, seed=0)
+        settings = asdict(inherited) | settings
     cfg = Config(**settings)
     dataset = data.load(source, cfg.slots)
     data.say(dataset.report)
@@ -880,46 +872,28 @@ def begin(
         torch.manual_seed(cfg.seed)
         model = DolfinAR(suit(cfg, dataset, where), schema).requires_grad_(False)
     if teacher:
-        inherit(model, teacher)
+        if not model.codes[: len(teacher.codes)].equal(teacher.codes):
+            raise data.Error("--init: past 7 classes the class codes change, and these weights know only the old ones")
+        data.copy_weights(model.state_dict(), teacher.state_dict(), tables=("position", "count"))
     return model.to(where), dataset
 
 
-def inherit(model: DolfinAR, teacher: DolfinAR) -> None:
-    """Copy the teacher's weights. Tables with a row for each class or length may have grown or shrunk."""
-    if not model.codes[: len(teacher.codes)].equal(teacher.codes):
-        raise data.Error("--init: past 7 classes the class codes change, and these weights know only the old ones")
-    theirs = teacher.state_dict()
-    for name, own in model.state_dict().items():
-        has_rows = name.startswith(("position", "count"))
-        if name not in theirs or own.shape[has_rows:] != theirs[name].shape[has_rows:]:
-            raise data.Error(f"--init: the weights '{name}' do not fit; leave out the flags that change the network")
-        own[: len(theirs[name])] = theirs[name][: len(own)]
-
-
-def save(model: DolfinAR, dataset: data.Dataset, state: dict[str, Any], out: Path | None) -> None:
-    """A checkpoint holds all that rebuilds the model and, under "training", all that resumes its run."""
-    if not all(p.isfinite().all() for p in state["network"].values()):
-        raise data.Error(f"the weights became NaN by step {state['step']:,}, and were not saved: try a lower --lr")
-    if out:
-        data.write_checkpoint(out, NAME, model, dataset, state | {"losses": torch.tensor(model.losses)})
-
-
-def report(model: DolfinAR, state: dict[str, Any], out: Path | None) -> None:
-    data.say(data.progress(state, share_done(model.cfg, state["step"], state["seconds"]), model.cfg.batch))
+def save(model: DolfinAR, dataset: data.Dataset, state: dict[str, Any], out: Path | None, done: float) -> None:
+    """Write a checkpoint, report, and draw a few samples. `load` is the way back."""
+    saved = {"model": NAME, "config": asdict(model.cfg), "schema": asdict(model.schema)}
+    data.save_run(out, saved | {"weights": model.state_dict(), "training": state}, dataset, done)
     if out:
         with data.optional():
-            data.draw_losses(model.losses, state["history"], out / "loss.png")
-        with data.optional():
+            samples = generate(model, 6)
             title = f"Step {state['step']:,}, from {model.schema.name}"
-            data.draw({title: generate(model, 6)}, out / "samples.png", model.schema.labels)
+            data.draw({title: samples}, out / "samples.png", model.schema.labels)
 
 
 def load(path: str | Path | None = None, device: str | None = None) -> DolfinAR:
     """The model in a checkpoint; by default, the pretrained weights that have this file's name."""
     saved = data.read_checkpoint(path or Path(__file__).with_name("pretrained") / f"{NAME}.pt")
-    settings = FORMAT_1 | saved["config"] if saved["format"] == 1 else saved["config"]
     with data.rebuilding(saved, NAME):
-        model = DolfinAR(Config(**settings), data.Schema(**saved["schema"]))
+        model = DolfinAR(Config(**FORMAT_1 | saved["config"]), data.Schema(**saved["schema"]))
         model.load_state_dict(saved["weights"])
     model.losses = list(map(float, saved.get("training", {}).get("losses", [])))
     return model.to(data.pick_device(device)).requires_grad_(False)
@@ -927,11 +901,14 @@ def load(path: str | Path | None = None, device: str | None = None) -> DolfinAR:
 
 # ---- 9. Requests -----------------------------------------------------------------------------------------------------
 
-Requests = int | data.Layout | Sequence[data.Layout]
-
 
 def generate(
-    model: DolfinAR, requests: Requests = 12, complete: bool = False, seed: int = 0, roughness: float = 0.0, **how: Any
+    model: DolfinAR,
+    requests: data.Requests = 12,
+    complete: bool = False,
+    seed: int = 0,
+    roughness: float = 0.0,
+    **how: Any,
 ) -> list[data.Layout]:
     """Sample this many layouts, or one for each request: a Layout with None wherever the model is to choose.
 
@@ -948,27 +925,24 @@ def stream(
     """The results for checked requests, in order, as they are finished. One that falls short is drawn again."""
     if roughness:  # a rough layout has settled the kind of page, and overshooting would only move it further
         how = {"lookahead": 0.0} | how
-    cfg, usual = replace(model.cfg, **how), model.schema.collisions
+    cfg = replace(model.cfg, **how)
     rng = torch.Generator(model.device).manual_seed(seed)
-
-    def draw(requests: Sequence[data.Layout], lucky_numbers: int) -> list[data.Layout]:
-        luck = torch.rand(lucky_numbers, generator=rng, device=model.device).cpu()
-        luck = luck[torch.arange(len(requests)) % lucky_numbers]
-        counts = draw_counts(model, requests, luck) if complete else None
-        return sample(model, requests, counts, cfg, rng, roughness)
-
     for part in data.in_parts(asked, affordable(model, cfg)):
+        results, short = list(part), np.full(len(part), math.inf)  # the best so far, and how far each is from usable
         # Each length is a batch of its own, and many small batches are slow. So a few requests share their luck.
-        results = draw(part, 5 if len(part) <= 100 and data.asks(part[0]) else len(part))
-        short = metrics.shortfall(results, usual) * [data.asks(a) for a in part]  # a free sample is one raw draw
-        for _ in range(cfg.tries - 1):
+        lucky = 5 if len(part) <= 100 and data.asks(part[0]) else len(part)
+        for _ in range(cfg.tries):
             again = np.flatnonzero(short).tolist()
             if not again:
                 break
-            drawn = draw([part[i] for i in again], 1)
-            for i, result, its_shortfall in zip(again, drawn, metrics.shortfall(drawn, usual), strict=True):
-                if its_shortfall < short[i]:
-                    results[i], short[i] = result, its_shortfall
+            luck = torch.rand(lucky, generator=rng, device=model.device)
+            drawn = sample(model, [part[i] for i in again], luck if complete else None, cfg, rng, roughness)
+            shortfalls = metrics.shortfall(drawn, model.schema.collisions)
+            for i, result, shortfall in zip(again, drawn, shortfalls, strict=True):
+                if shortfall < short[i]:
+                    results[i] = result
+                    short[i] = shortfall if data.asks(part[i]) else 0  # a free sample is one raw draw
+            lucky = 1
         yield from results
 
 
@@ -981,25 +955,29 @@ def affordable(model: DolfinAR, cfg: Config) -> int:
 def sample(
     model: DolfinAR,
     asked: Sequence[data.Layout],
-    counts: Tensor | None,
+    luck: Tensor | None,
     cfg: Config,
     rng: torch.Generator,
     rough: float,
 ) -> list[data.Layout]:
-    """One draw for each request, with exactly its own elements; or, given (B,) `counts`, filled up to so many."""
+    """One draw for each request, with exactly its own elements; or, given its `luck`, as many more as that draws."""
     schema = model.schema
     rows = to_rows(asked, model)
     rows = rows if rough and not schema.lines else orient(rows)  # a rough box may be inverted, and must not be turned
     # The network is shown a page that it knows, of about the right shape. Boxes are fractions, and so fit either.
-    pages = data.nearest_pages(np.array([a.page[:2] for a in asked]), schema) / schema.longest_side
+    pages = np.array([(a.width, a.height) for a in asked])
+    pages = data.nearest_pages(pages, schema) / schema.longest_side
     rows[..., data.PAGE] = torch.from_numpy(pages)[:, None] if cfg.conditions else math.nan
 
     slot = torch.arange(schema.slots)
     listed = torch.tensor([len(a) for a in asked])  # (B,)
-    if counts is None:
-        counts = listed
-    else:  # the slots past the listed ones are open, not empty: their class and all that follows it is unknown
+    counts = listed
+    if luck is not None:  # the slots past the listed ones are open, not empty: all from their class on is unknown
         rows[..., data.LABEL :][slot >= listed[:, None]] = math.nan
+        # Departure: count first. The paper pads every layout with empty slots, and diffusion decides which stay so.
+        # We draw the number of elements from the training set's, and compute no padding.
+        if cfg.count_first:
+            counts = data.draw_counts(asked, schema, luck)
     filled = (slot < counts[:, None]).to(model.device)  # (B, slots) sure to hold an element
     lengths = counts if cfg.count_first else torch.full_like(counts, schema.slots)  # tokens that the network gets
 
@@ -1009,16 +987,19 @@ def sample(
         for batch in (lengths == n).nonzero()[:, 0].split(at_once):
             index = order(rows[batch, :n])  # as in training, and undone below
             given = encode(rows[batch, :n].take_along_dim(index, 1), model)
-            x, _ = list(denoise(model, given, cfg, rng, rough))[-1]
-            results[batch, :n] = decode(x.take_along_dim(index.argsort(1), 1), model, filled[batch, :n])
+            x, _ = list(denoise(model, given, cfg, rng, rough))[-1]  # the last step's tokens
+            x = x.take_along_dim(index.argsort(1), 1)
+            results[batch, :n] = decode(x, model, filled[batch, :n])
     return from_rows(results, model, data.keep(asked, "labels") if rough else asked)
 
 
 def trajectory(model: DolfinAR, seed: int = 0) -> tuple[list[data.Layout], list[data.Layout]]:
     """One sample after each step: (the noisy layouts, the model's guesses at the finished one)."""
     rng = torch.Generator(model.device).manual_seed(seed)
-    luck = torch.rand(1, generator=rng, device=model.device).cpu()
-    n = int(draw_counts(model, [data.Layout([])], luck)) or model.schema.slots
+    luck = torch.rand(1, generator=rng, device=model.device)
+    n = model.schema.slots
+    if model.cfg.count_first:
+        n = int(data.draw_counts([data.Layout([])], model.schema, luck))
     free = torch.full((1, n, TOKEN), math.nan, device=model.device)
     steps = zip(*denoise(model, free, model.cfg, rng), strict=True)
     noisy, guesses = (from_rows(decode(torch.cat(tokens), model), model) for tokens in steps)
@@ -1029,46 +1010,29 @@ def trajectory(model: DolfinAR, seed: int = 0) -> tuple[list[data.Layout], list[
 
 
 def evaluate(model: DolfinAR, dataset: data.Dataset, out: Path) -> None:
-    """End a run: draw and score samples, free and under each task. Every figure is from one raw draw."""
+    """End a run: sample freely and under each task, then draw and score. Every figure is from one raw draw."""
     schema, seed = model.schema, model.cfg.seed
-    real = metrics.draw_from(dataset.test or dataset.train, 12_000)
     count = min(256 if schema.lines else 2000, 4 * affordable(model, model.cfg))
     data.say(f"Sampling {count:,} layouts")
-    samples: list[data.Layout] = []
-    try:
-        samples += stream(model, data.check_requests(count, schema), True, seed)
-    finally:  # on Ctrl-C, keep what is finished
-        shown = {f"Generated, from {schema.name}": samples[:12], "Training data": metrics.draw_from(dataset.train, 6)}
-        data.write_samples(out, samples, shown, labels=schema.labels)
+    samples = data.write_samples(out, stream(model, data.check_requests(count, schema), True, seed))
+    data.draw_samples(out, samples, schema, metrics.draw_from(dataset.train, 6))
     with data.optional():
-        noisy, guesses = trajectory(model)
-        steps = np.linspace(0, len(noisy) - 1, 8).astype(int)  # Figure 3 of the paper
-        walk = {"The noisy layout": [noisy[i] for i in steps], "The guess at the end": [guesses[i] for i in steps]}
-        data.draw(walk, out / "trajectory.png", schema.labels, 8, [f"after step {i + 1}" for i in steps])
-    columns = metrics.compare(samples, real, dataset.train if dataset.test else ())
-    data.write_bytes(out / "metrics.json", metrics.as_json(columns).encode())
-    title = "Against held-out layouts" if dataset.test else "Against training layouts: too few to hold any out"
-    data.say("\n".join([metrics.table(title, columns), *metrics.cautions(samples, real, dataset.train)]))
+        data.draw_walk(*trajectory(model), out / "trajectory.png", schema.labels)
 
+    real = metrics.draw_from(dataset.test or dataset.train, count * 5 // 8)
+    answers, shown = {}, {"Real": real[:6]}
     if model.cfg.conditions:
-        real = real[: count * 5 // 8]
-        made = {}
-        for task, requests in metrics.tasks(real).items():
-            asked = [replace(a, id=a.id or task) for a in requests]  # they are real layouts, so they can be met
-            made[task] = list(stream(model, asked, task == "completion", seed, tries=1))
-        given = {task: metrics.score(layouts, real) for task, layouts in made.items()}
-        given["real twins"] = metrics.score(metrics.twins(real, dataset.train), real) | {"docsim": None}
-        data.write_bytes(out / "metrics.json", metrics.as_json(columns | given).encode())
+        for task, requests in metrics.tasks(real).items():  # they come from real layouts, so they can be met
+            answers[task] = list(stream(model, requests, task == "completion", seed, tries=1))
+            shown[f"Given: {task}"] = answers[task][:6]
         with data.optional():
-            shown = {"Real": real[:6]} | {f"Given: {task}": layouts[:6] for task, layouts in made.items()}
             data.draw(shown, out / "conditions.png", schema.labels)
-        data.say(metrics.table("Given part of each of those", given))
-    data.say(f"\nThe pictures and metrics.json are in {out}. docs/metrics.md explains each row and column.")
+    metrics.report(out, samples, answers, real, dataset)
 
 
 def train_command(words: Sequence[str]) -> None:
     args = data.flags(__doc__, Config).parse_args(words)
-    settings = data.preset(args.preset, PAPER) | data.settings(args, Config)
+    settings = PRESETS[args.preset] | data.settings(args, Config)
     name = data.run_name(NAME, args.dataset or "synthetic")
     if args.resume:
         out = args.out or data.latest_folder(name)
@@ -1080,7 +1044,7 @@ def train_command(words: Sequence[str]) -> None:
         out, state = data.out_folder(args.out, name), {}
     data.say(f"The run is in {out}")
     fit(model, dataset, out, state, args.compile)
-    if os.environ.get("RANK", "0") == "0":
+    if data.RANK == 0:
         evaluate(model, dataset, out)
 
 
@@ -1096,21 +1060,18 @@ def sample_command(words: Sequence[str]) -> None:
     replace(model.cfg, **how)  # refuse senseless flags before making a folder
     out = data.out_folder(args.out, f"{NAME}-sample")
     data.say(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {model.schema.name}")
-    samples: list[data.Layout] = []
-    try:
-        samples += stream(model, asked, complete, roughness=roughness, **how)
-    finally:  # on Ctrl-C, keep what is finished
-        shown = {f"Generated, from {model.schema.name}": samples[:12]} if args.pictures else {}
-        data.write_samples(out, samples, shown, labels=model.schema.labels)
-    metrics.print_shortfall([b for a, b in zip(asked, samples, strict=True) if data.asks(a)], model.schema.collisions)
+    samples = data.write_samples(out, stream(model, asked, complete, roughness=roughness, **how))
+    if args.pictures:
+        data.draw_samples(out, samples, model.schema)
+    if any(map(data.asks, asked)):
+        metrics.print_shortfall(samples, model.schema.collisions)
 
 
-def main(words: Sequence[str] | None = None) -> None:
-    words = sys.argv[1:] if words is None else words
-    if words and words[0] == "sample":
-        sample_command(words[1:])
+def main() -> None:
+    if sys.argv[1:2] == ["sample"]:
+        sample_command(sys.argv[2:])
     else:
-        train_command(words)
+        train_command(sys.argv[1:])
 
 
 def cli() -> None:

@@ -18,7 +18,6 @@ Shapes: B graphs, each of N objects and T sentences, so L = N + 3T words; D the 
 
 import copy
 import math
-import os
 import re
 import sys
 import time
@@ -92,6 +91,7 @@ SAMPLING = ["temperature", "refine", "tries"]
 PAPER: dict[str, Any] = dict(width=256, layers=4, refiner_layers=4, links=False, dropout=0.1, batch=64)
 PAPER |= dict(kl_weight=0.1, kl_unit=1.0, iou_weight=0.0, temperature=1.0, refine=1.0, tries=1)
 PAPER |= dict(pretrain=0.5, pretrain_lr=4e-4, finetune_lr=1e-5, lr=1e-4, weight_decay=0.01)
+PRESETS = {"fast": {}, "paper": PAPER}
 
 # ---- 2. Graphs -------------------------------------------------------------------------------------------------------
 
@@ -107,33 +107,24 @@ class Graphs(NamedTuple):
 
 def corner(boxes: Tensor) -> Tensor:
     """Centre x, centre y, w, h -> the x, y, w, h of the files."""
-    return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., 2:]], -1)
+    centre, size = boxes.chunk(2, -1)
+    return torch.cat([centre - size / 2, size], -1)
 
 
 def to_graphs(layouts: Sequence[data.Layout], model: "LTNet", with_boxes: bool = False) -> Graphs:
     """Layouts as tensors on the model's device, padded to the largest of them."""
-    first = model.first_predicate
-
-    def numbers(names: list[str], start: int, stop: int, what: str) -> list[int]:
-        plain = [name for name in dict.fromkeys(names) if data.fold(name) != "[mask]"]
-        found = dict(zip(plain, data.find(plain, model.words[start:stop], what), strict=True))
-        return [start + found[name] if name in found else MASK for name in names]
-
-    def mask(counts: list[int]) -> np.ndarray:  # (B, the greatest count) False on padding
-        return np.arange(max(1, *counts)) < np.array(counts)[:, None]
-
-    has_object = mask([len(a) for a in layouts])
-    labels = np.zeros(has_object.shape, np.int64)
-    labels[has_object] = numbers([name for a in layouts for name in a.labels], 2, first, "object")
-    has_triple = mask([len(a.relations) for a in layouts])
-    stated = np.array([triple for a in layouts for triple in a.relations], object).reshape(-1, 3)
-    stated[:, 1] = numbers(stated[:, 1].tolist(), first, len(model.words), "relation")
-    triples = np.zeros((*has_triple.shape, 3), np.int64)
-    triples[has_triple] = stated
-    boxes = np.zeros((*has_object.shape, 4), np.float32)
-    if with_boxes:
-        boxes[has_object] = data.flatten(layouts)[0]
-        boxes[..., :2] += boxes[..., 2:] / 2
+    B, N = len(layouts), max(1, *map(len, layouts))
+    T = max(1, *(len(a.relations) for a in layouts))
+    labels = np.full((B, N), PAD)
+    triples = np.full((B, T, 3), PAD)
+    boxes = np.zeros((B, N, 4), np.float32)
+    for i, a in enumerate(layouts):
+        labels[i, : len(a)] = [model.things[data.fold(name)] for name in a.labels]
+        for k, (s, predicate, o) in enumerate(a.relations):
+            triples[i, k] = s, model.predicates[data.fold(predicate)], o
+        if with_boxes:
+            boxes[i, : len(a)] = a.boxes / a.page
+    boxes[..., :2] += boxes[..., 2:] / 2
     return Graphs(*(torch.from_numpy(x).to(model.device) for x in (labels, triples, boxes)))
 
 
@@ -156,9 +147,12 @@ def geometric(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
     kind = metrics.relation(corner(pick(g.boxes, s)), corner(pick(g.boxes, o)))
     word = (model.rule == kind[..., None]).byte().argmax(-1)  # the word for that kind of relation
     drawn = torch.stack([s, word.where(present, PAD), o], -1)
-    T = max(drawn.shape[1], g.triples.shape[1])
-    drawn, own = (F.pad(x, (0, 0, 0, T - x.shape[1])) for x in (drawn, g.triples))
-    return g._replace(triples=torch.where(own[:, :1, 1:2] == PAD, drawn, own))
+    # A scene that states sentences keeps its own. Pad the two kinds to one length, to choose between them.
+    more = drawn.shape[1] - g.triples.shape[1]
+    own = F.pad(g.triples, (0, 0, 0, max(more, 0)))
+    drawn = F.pad(drawn, (0, 0, 0, max(-more, 0)))
+    states_none = own[:, :1, 1:2] == PAD  # its first sentence has no predicate
+    return g._replace(triples=torch.where(states_none, drawn, own))
 
 
 def vary(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
@@ -201,9 +195,10 @@ def to_words(g: Graphs) -> Tensor:
     """
     s, predicate, o = g.triples.unbind(-1)
     ids, sentence = (torch.ones_like(x).cumsum(1) for x in (g.labels, s))  # 1, 2, 3, ...
-    roll_call = torch.stack([g.labels, ids, 0 * ids, 0 * ids], -1)  # (B, N, 4)
-    word = torch.stack([g.labels.gather(1, s), predicate, g.labels.gather(1, o)], -1)  # (B, T, 3)
-    obj = torch.stack([s + 1, 0 * s, o + 1], -1)
+    roll_call = F.pad(torch.stack([g.labels, ids], -1), (0, 2))  # (B, N, 4) in no sentence, and no part of one
+    subject_word, object_word = g.labels.gather(1, s), g.labels.gather(1, o)
+    word = torch.stack([subject_word, predicate, object_word], -1)  # (B, T, 3)
+    obj = torch.stack([s + 1, torch.zeros_like(s), o + 1], -1)
     part = torch.ones_like(word).cumsum(-1)
     said = torch.stack([word, obj, sentence[..., None].expand_as(word), part], -1)  # (B, T, 3, 4)
     said = said.where(predicate[..., None, None] != PAD, 0)
@@ -261,7 +256,8 @@ class Mixture:
         gumbel = -torch.empty_like(self.log_pi).exponential_(generator=rng).clamp(min=1e-30).log()
         k = (self.log_pi + temperature * gumbel).argmax(-1)  # the Gumbel-max trick: the largest is a fair draw
         u, v = torch.randn((2, *self.rho.shape), generator=rng, device=k.device)
-        noise = torch.stack([u, self.rho * u + (1 - self.rho**2).sqrt() * v], -1)  # correlated, of unit variance
+        v = self.rho * u + (1 - self.rho**2).sqrt() * v  # now correlated with u, and still of unit variance
+        noise = torch.stack([u, v], -1)
         points = self.mu + temperature**0.5 * self.sigma * noise  # (..., K, 2) one from each Gaussian
         return points.take_along_dim(k[..., None, None], -2).squeeze(-2)
 
@@ -328,12 +324,16 @@ class LTNet(nn.Module):
         self.cfg, self.schema = cfg, schema
         self.losses: list[float] = []  # one for each step that it was trained
         D, K = cfg.width, cfg.components
-        self.first_predicate = 2 + len(schema.labels)
+        # The vocabulary, and two tables of its words' numbers: "watch" may be both a thing and a relation.
+        self.first_predicate = first = 2 + len(schema.labels)
         predicates = schema.predicates or data.RELATIONS
         self.words = ["[PAD]", "[MASK]", *schema.labels, *predicates]
+        self.things = {data.fold(word): i for i, word in enumerate(schema.labels, 2)}
+        self.predicates = {data.fold(word): i for i, word in enumerate(predicates, first)}
+        self.things["[mask]"] = self.predicates["[mask]"] = MASK
         # For each word, which geometric relation it is; -1 for "rides", which no rule can check, and for the classes.
         rule = [data.RELATIONS.index(p) if p in data.RELATIONS else -1 for p in map(data.fold, predicates)]
-        self.register_buffer("rule", torch.tensor([-1] * self.first_predicate + rule), persistent=False)
+        self.register_buffer("rule", torch.tensor([-1] * first + rule), persistent=False)
         self.knows_geometry = set(rule) >= set(range(len(data.RELATIONS)))
 
         # The predictor (Section 3.2): four embeddings side by side, an encoder, and three heads for masked words.
@@ -401,7 +401,8 @@ class LTNet(nn.Module):
         else:  # the paper's decoder looks at all the words too. Departure: in the same softmax as the boxes
             text = present[:, None, None].expand(-1, 1, n, -1)
             h = self.decoder(h, unless(torch.cat([earlier, text], -1)), f)
-        return torch.cat([f[:, :n], summary.expand(-1, n, -1), F.layer_norm(h, h.shape[-1:])], -1)
+        h = F.layer_norm(h, h.shape[-1:])
+        return torch.cat([f[:, :n], summary.expand_as(h), h], -1)
 
     def messages(self, g: Graphs, f: Tensor, boxes: Tensor) -> Tensor:
         """Departure: each sentence hands the box of its earlier object straight to its later one. (B, n, D).
@@ -416,7 +417,8 @@ class LTNet(nn.Module):
         news = [f_relation, torch.where(to_subject, f_subject, f_object), box * to_subject, box * ~to_subject]
         is_news = (predicate != PAD) & (s != o)
         messages = self.partner(torch.cat(news, -1)) * is_news[..., None]  # (B, T, D)
-        address = torch.maximum(s, o)[:, None] == torch.arange(n, device=f.device)[:, None]  # (B, n, T)
+        later = torch.maximum(s, o)
+        address = later[:, None] == torch.arange(n, device=f.device)[:, None]  # (B, n, T) who gets which message
         return address.float() @ messages
 
     def size_given(self, c: Tensor, xy: Tensor) -> Mixture:
@@ -457,6 +459,7 @@ def mean_where(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def loss(model: LTNet, g: Graphs, pretraining: bool, rng: torch.Generator) -> Tensor:
+    """All that a step minimises: in pre-training the masked words alone, and after it all three parts' losses."""
     f, total = word_loss(model, g, pretraining, rng)
     if pretraining:
         return total
@@ -469,12 +472,13 @@ def word_loss(model: LTNet, g: Graphs, pretraining: bool, rng: torch.Generator) 
     words = to_words(g)
     dice = torch.rand(2, *words.shape[:2], generator=rng, device=words.device)
     # After pre-training, only every fourth graph has words hidden: enough that the predictor does not forget how.
-    quizzed = torch.arange(len(words), device=words.device)[:, None] % (1 if pretraining else 4) == 0
+    every = 1 if pretraining else 4
+    quizzed = torch.arange(len(words), device=words.device)[:, None] % every == 0
     chosen = (dice[0] < 0.15) & (words[..., PART] > 0) & quizzed  # (B, L)
     hide_ids = chosen & (dice[1] < 0.3)  # some of them lose their IDs too, and those are guessed as well
     f = model.read(mask_words(words, g.labels.shape[1], chosen, hide_ids))
-    errors = []
-    for head, what, hidden in zip(model.guess, (WORD, OBJECT, PART), (chosen, hide_ids, hide_ids), strict=True):
+    errors, asked = [], {WORD: chosen, OBJECT: hide_ids, PART: hide_ids}  # what each head guesses, and where
+    for head, (what, hidden) in zip(model.guess, asked.items(), strict=True):
         error = F.cross_entropy(head(f).mT, words[..., what], reduction="none")
         errors.append(mean_where(error, hidden))
     return f, torch.stack(errors).sum()
@@ -508,9 +512,10 @@ def refiner_loss(model: LTNet, g: Graphs, f: Tensor, rng: torch.Generator) -> Te
     boxes = coarse + model.correct(g, coarse, model.context(g, f, coarse), log_density)
     miss = boxes[..., :2] - g.boxes[..., :2]  # (B, N, 2) from centre to centre
     size, true = boxes[..., 2:].abs() + 1e-4, g.boxes[..., 2:]  # a size may stray below 0, which has no root
-    error = 5 * (miss**2 + (size.sqrt() - true.sqrt()) ** 2).sum(-1)  # roots: a pixel matters more to a small box
+    misfit = size.sqrt() - true.sqrt()  # roots: a pixel matters more to a small box
+    error = 5 * (miss**2 + misfit**2).sum(-1)
     # Departure: squared error finds the mean box, and the box that overlaps the truth most is another one.
-    reach = (size + true) / 2 - miss.abs()
+    reach = (size + true) / 2 - miss.abs()  # how far the two overlap in x and in y, unless one holds the other
     intersection = product(reach.minimum(size).minimum(true).clamp(min=0))
     iou = intersection / (product(size) + product(true) - intersection)
     return mean_where(error + model.cfg.iou_weight * (1 - iou), g.labels != PAD)
@@ -547,8 +552,8 @@ def draw_boxes(model: LTNet, g: Graphs, f: Tensor, temperature: float, rng: torc
 def lay_out(model: LTNet, g: Graphs, f: Tensor, cfg: Config, rng: torch.Generator) -> tuple[Tensor, Tensor]:
     """Draw, refine, and draw again where a geometric relation is broken: (B, N, 4) coarse and refined boxes."""
     wanted = model.rule[g.triples[..., 1]]  # (B, T)
-    best = f.new_zeros(2, *g.boxes.shape)
-    broken = torch.full_like(wanted[:, 0], 10**6)
+    best = f.new_zeros(2, *g.boxes.shape)  # coarse and refined
+    broken = torch.full_like(wanted[:, 0], 10**6)  # (B,) relations that the best layout breaks; any draw beats this
     for _ in range(cfg.tries if cfg.temperature else 1):  # Departure, if over 1: the paper never checks
         todo = broken.nonzero()[:, 0]  # the graphs whose best layout so far breaks something
         if not len(todo):
@@ -561,7 +566,7 @@ def lay_out(model: LTNet, g: Graphs, f: Tensor, cfg: Config, rng: torch.Generato
         refined = on_page(coarse + max(cfg.refine, 1 - cfg.temperature) * residual, model)
         s, _, o = part.triples.unbind(-1)
         found = metrics.relation(corner(pick(refined, s)), corner(pick(refined, o)))
-        count = ((found != wanted[todo]) & (wanted[todo] >= 0)).sum(1)
+        count = ((found != wanted[todo]) & (wanted[todo] >= 0)).sum(1)  # -1 is a relation that no rule checks
         better = count < broken[todo]
         best[:, todo[better]] = torch.stack([coarse, refined])[:, better]
         broken[todo[better]] = count[better]
@@ -590,6 +595,7 @@ def learning_rates(cfg: Config, done: float) -> tuple[float, float]:
 
 
 def make_optimiser(network: LTNet) -> torch.optim.Optimizer:
+    """AdamW, with two groups of weights: the predictor has a learning rate of its own."""
     parts = network.embeddings, network.encoder, network.norm, network.guess
     predictor = [p for part in parts for p in part.parameters()]
     others = [p for p in network.parameters() if all(p is not q for q in predictor)]
@@ -620,18 +626,19 @@ def fit(model: LTNet, dataset: data.Dataset, out: Path | None, state: dict[str, 
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32
     # Under torchrun each process draws its own batches, and only the first reports and saves.
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    if processes > 1:
+    if data.PROCESSES > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
 
-    step, seconds, history = state.get("step", 0), state.get("seconds", 0.0), state.get("history", [])
+    step, seconds = state.get("step", 0), state.get("seconds", 0.0)
+    history = state.get("history", [])  # for each report: the step, the mean loss and the held-out loss
+    done = share_done(cfg, step, seconds)
     began, report_at = time.monotonic() - seconds, 0.0
     rng, losses, stop = torch.Generator(device), [], False
     data.say(f"Training {sum(map(torch.numel, weights)) / 1e6:.2f} M weights on {device}, from step {step}")
     with data.interruptions() as interrupted:
-        while share_done(cfg, step, seconds) < 1 and not stop:
+        while done < 1 and not stop:
             # A step's random numbers depend on its number alone, so a resumed run draws the same ones.
-            rng.manual_seed(zlib.crc32(f"{cfg.seed} {rank}".encode()) + step)
+            rng.manual_seed(zlib.crc32(f"{cfg.seed} {data.RANK}".encode()) + step)
             if cfg.dropout:
                 torch.manual_seed(rng.initial_seed() + 2**30)  # dropout has no generator of its own
 
@@ -640,44 +647,42 @@ def fit(model: LTNet, dataset: data.Dataset, out: Path | None, state: dict[str, 
             index = torch.randint(len(group.labels), (cfg.batch,), generator=rng, device=device)
             batch = vary(Graphs(*(x[index] for x in group)), network, rng)
 
-            done = share_done(cfg, step, seconds)
             total = loss(network, batch, done < cfg.pretrain, rng)
             network.zero_grad()
             total.backward()
-            for p in weights if processes > 1 else []:  # every process takes the mean of all their gradients
+            for p in weights if data.PROCESSES > 1 else []:  # every process takes the mean of all their gradients
                 if p.grad is not None:  # in pre-training, only the predictor has any
-                    dist.all_reduce(p.grad.div_(processes))
+                    dist.all_reduce(p.grad.div_(data.PROCESSES))
             nn.utils.clip_grad_norm_(weights, 1.0)  # a narrow Gaussian that misses has a huge gradient
             for part, lr in zip(adamw.param_groups, learning_rates(cfg, done), strict=True):
                 part["lr"] = lr
             adamw.step()
             with torch.no_grad():  # the average looks back over about the last twentieth of the run so far
                 torch._foreach_lerp_(averaged, weights, min(1.0, 20 / (step + 1)))
-            if rank == 0:
+            if data.RANK == 0:
                 losses.append(total.detach())  # it stays on the device until the next report
 
             step, seconds, stop = step + 1, time.monotonic() - began, bool(interrupted)
-            if processes > 1:  # agree on the clock, and on stopping
+            if data.PROCESSES > 1:  # agree on the clock, and on stopping
                 agreed = torch.tensor([seconds, stop], dtype=torch.float64)
                 dist.all_reduce(agreed, dist.ReduceOp.MAX)
                 seconds, stop = agreed[0].item(), bool(agreed[1])
-            if rank == 0 and (stop or seconds >= report_at or share_done(cfg, step, seconds) >= 1):
-                model.losses += torch.stack(losses).tolist()
-                history.append(
-                    [step, float(np.mean(model.losses[-len(losses) :])), held_out_loss(model, dataset, done)]
-                )
-                losses = []
+            done = share_done(cfg, step, seconds)
+
+            if data.RANK == 0 and (stop or done >= 1 or seconds >= report_at):
+                recent, losses = torch.stack(losses), []
+                model.losses += recent.tolist()
+                history.append([step, recent.mean().item(), held_out_loss(model, dataset, done)])
                 state = {name: part.state_dict() for name, part in parts.items()}
-                state |= dict(step=step, seconds=seconds, history=history, processes=processes)
-                save(model, dataset, state, out)  # first, so that nothing that goes wrong later can lose the work
-                report(model, dataset, state, out)
+                state.update(step=step, seconds=seconds, history=history, losses=torch.tensor(model.losses))
+                save(model, dataset, state, out, done)
                 spent = time.monotonic() - began - seconds
                 report_at = seconds + max(min(20, 3 + seconds), 10 * spent)  # often at first, and never a burden
 
-    if processes > 1:
+    if data.PROCESSES > 1:
         dist.barrier()  # leave together: a process that exits with messages in flight can abort the rest
         dist.destroy_process_group()
-    if out and share_done(cfg, step, seconds) < 1:
+    if out and done < 1:
         raise KeyboardInterrupt(f"Saved at step {step:,}. To continue, add: --resume --out {out}")
 
 
@@ -708,7 +713,7 @@ def train(
     """Train on a list of layouts, a name or a path, with any fields of Config. Only with `out` is anything written."""
     folder = Path(out) if out else None
     data.check_out(folder, source)
-    model, dataset = begin(source, data.preset(preset, PAPER) | settings, init, device)
+    model, dataset = begin(source, PRESETS[preset] | settings, init, device)
     fit(model, dataset, folder, {})
     return model
 
@@ -757,40 +762,26 @@ def begin(
 
 
 def inherit(model: LTNet, teacher: LTNet) -> None:
-    """Copy the teacher's weights. Words are matched by name, and the tables of IDs may have grown or shrunk."""
-
-    def vocabulary(m: LTNet) -> dict[tuple[bool, str], int]:  # "watch" may be both a thing and a relation
-        return {(i < m.first_predicate, data.fold(word)): i for i, word in enumerate(m.words)}
-
-    new, old = vocabulary(model), vocabulary(teacher)
-    both = list(new.keys() & old.keys())
-    theirs = teacher.state_dict()
-    for name, own in model.state_dict().items():
-        rows = 1 if name.startswith(("embeddings", "guess")) else 0
-        if name not in theirs or own.shape[rows:] != theirs[name].shape[rows:]:
-            raise data.Error(f"--init: the weights '{name}' do not fit; leave out the flags that change the network")
-        if name.startswith(("embeddings.0", "guess.0")):
-            own[[new[word] for word in both]] = theirs[name][[old[word] for word in both]]
-        else:
-            own[: len(theirs[name])] = theirs[name][: len(own)]
+    """Copy the teacher's weights. The vocabularies may differ, so first put its words' rows in our order."""
+    own, theirs = model.state_dict(), teacher.state_dict()
+    moved = {PAD: PAD}  # our number for each word that both know: theirs
+    for new, old in (model.things, teacher.things), (model.predicates, teacher.predicates):
+        moved |= {new[word]: old[word] for word in new if word in old}
+    if model.cfg.width == teacher.cfg.width:  # or else `copy_weights` refuses them
+        for name in "embeddings.0.weight", "guess.0.weight", "guess.0.bias":
+            own[name][list(moved)] = theirs[name][list(moved.values())]
+            theirs[name] = own[name]
+    data.copy_weights(own, theirs, tables=("embeddings", "guess"))
 
 
-def save(model: LTNet, dataset: data.Dataset, state: dict[str, Any], out: Path | None) -> None:
-    """A checkpoint holds all that rebuilds the model and, under "training", all that resumes its run."""
-    if not all(p.isfinite().all() for p in state["network"].values()):
-        raise data.Error(f"the weights became NaN by step {state['step']:,}, and were not saved: try a lower --lr")
-    if out:
-        data.write_checkpoint(out, NAME, model, dataset, state | {"losses": torch.tensor(model.losses)})
-
-
-def report(model: LTNet, dataset: data.Dataset, state: dict[str, Any], out: Path | None) -> None:
-    data.say(data.progress(state, share_done(model.cfg, state["step"], state["seconds"]), model.cfg.batch))
+def save(model: LTNet, dataset: data.Dataset, state: dict[str, Any], out: Path | None, done: float) -> None:
+    """Write a checkpoint, report, and draw a few samples. `load` is the way back."""
+    saved = {"model": NAME, "config": asdict(model.cfg), "schema": asdict(model.schema)}
+    data.save_run(out, saved | {"weights": model.state_dict(), "training": state}, dataset, done)
     if out:
         with data.optional():
-            data.draw_losses(model.losses, state["history"], out / "loss.png")
-        with data.optional():
-            title = f"Step {state['step']:,}, from {model.schema.name}"
             samples = generate(model, with_relations(model, dataset.train[:6]))
+            title = f"Step {state['step']:,}, from {model.schema.name}"
             data.draw({title: samples}, out / "samples.png", model.schema.labels)
 
 
@@ -828,8 +819,10 @@ def phrases(text: str, known: Iterable[str]) -> Iterator[tuple[str, str, bool, s
     """The longest known phrases of a text, and the words between: (the word before it, it, is it plural, its #)."""
     text = data.fold(text.replace("\n", ";"))
     text = re.sub(r",(?=[^;.]*\band\b)", " ", text)  # the commas of a list do not end a sentence
-    longest_first = "|".join(map(re.escape, sorted([*known, *PLURALS], key=len, reverse=True)))
-    pattern = rf"({longest_first})(e?s)?(?: ?# ?(\w+))?(?![^ {STOPS}])|([{STOPS}]|[^ {STOPS}]+)"
+    longest_first = sorted([*known, *PLURALS], key=len, reverse=True)  # so "hot dog" is no dog
+    choices = "|".join(map(re.escape, longest_first))
+    # A known phrase, perhaps with a plural ending and a number; or else a stop, or any other word.
+    pattern = rf"({choices})(e?s)?(?: ?# ?(\w+))?(?![^ {STOPS}])|([{STOPS}]|[^ {STOPS}]+)"
     before = ""
     for phrase, plural, number, other in re.findall(pattern, text):
         if other not in FILLERS:
@@ -839,26 +832,28 @@ def phrases(text: str, known: Iterable[str]) -> Iterator[tuple[str, str, bool, s
 
 def parse_graph(text: str, model: LTNet) -> data.Layout:
     """Read "two dogs are under an umbrella; cat left of dog#2". The vocabulary says where each name ends."""
-    things = {data.fold(word): word for word in model.words[MASK : model.first_predicate]}
-    predicates = {data.fold(word): word for word in ["[MASK]", *model.words[model.first_predicate :]]}
-    for word, meaning in list(predicates.items()):  # "ride" is also "riding", and "sit on" is "sitting on" or "sits on"
+    # Each way to write a word, and its number in the vocabulary.
+    things, predicates = dict(model.things), dict(model.predicates)
+    for word, meaning in model.predicates.items():  # "ride" is also "riding", and "sit on" is "sitting on" or "sits on"
         verb = word.split()[0]
         for form in verb.removesuffix("e") + "ing", verb + verb[-1] + "ing", verb + "s":
             predicates.setdefault(word.replace(verb, form, 1), meaning)
-    for meaning, words in EVERYDAY.items():
-        table = things if meaning == "person" else predicates
-        if meaning in table:
-            table |= {word: table.get(word, table[meaning]) for word in words.split(", ")}
+    for ours, words in EVERYDAY.items():
+        table = things if ours == "person" else predicates
+        if ours in table:
+            table |= {word: table.get(word, table[ours]) for word in words.split(", ")}
     found = list(phrases(text, things | predicates))
     ahead = [word for _, word, _, _ in found] + [";", ";"]
 
     objects: dict[tuple[str, str], int] = {}  # by the word that was typed, so that a man and a woman are two
-    relations, subjects, predicate, expecting = [], list[int](), "", False
+    # Read from left to right. Things are subjects until a relation comes, and after that its objects.
+    relations, subjects, predicate = [], list[int](), ""
+    expecting = False  # a relation was just read, so a word that could be either is a thing
     for k, (before, word, plural, number) in enumerate(found):
         following, after_that = ahead[k + 1 : k + 3]
         an_object_follows = following in things or following not in [*predicates, *STOPS]
         if word in predicates and subjects and not expecting and an_object_follows:
-            predicate, expecting = predicates[word], True
+            predicate, expecting = model.words[predicates[word]], True
         elif word in things:
             so_far = sum(name == word for name, _ in objects)
             if before == "another" or word == "[mask]":
@@ -881,7 +876,7 @@ def parse_graph(text: str, model: LTNet) -> data.Layout:
             raise data.Error(f"cannot read {word!r} here: a relation goes between objects. The model knows: {known}")
     if not objects or any(s == o for s, _, o in relations):
         raise data.Error('write a graph like "cat left of dog", and number two of a kind: "dog#1 above dog#2"')
-    return data.Layout([things[word] for word, _ in objects], relations=relations)
+    return data.Layout([model.words[things[word]] for word, _ in objects], relations=relations)
 
 
 def describe(a: data.Layout) -> str:
@@ -899,40 +894,52 @@ def fill_in(model: LTNet, a: data.Layout) -> data.Layout:
 
     def likeliest(place: int, start: int, stop: int) -> str:
         f = model.read(to_words(to_graphs([a], model)))[0, place]
-        chance, index = model.guess[0](f)[start:stop].softmax(-1).sort(descending=True)
+        logits = model.guess[0](f)[start:stop]  # only things, or only relations
+        chance, index = logits.softmax(-1).sort(descending=True)
         top = [model.words[start + i] for i in index[:5].tolist()]
         data.say("[MASK]: " + ", ".join(f"{word} {p:.0%}" for word, p in zip(top, chance, strict=False)))
         return top[0]
 
     for k, label in enumerate(a.labels):
         if data.fold(label) == "[mask]":
+            # Ask at its last mention: the predictor learned to guess words in sentences, and not in the roll call.
             mentions = to_words(to_graphs([a], model))[0, :, OBJECT] == k + 1
             a.labels[k] = likeliest(int(mentions.nonzero().max()), 2, model.first_predicate)
     a.relations = relations = list(a.relations)
     for k, (s, predicate, o) in enumerate(relations):
         if data.fold(predicate) == "[mask]":
-            relations[k] = s, likeliest(len(a) + 3 * k + 1, model.first_predicate, len(model.words)), o
+            place = len(a) + 3 * k + 1  # past the roll call, in the middle of sentence k
+            relations[k] = s, likeliest(place, model.first_predicate, len(model.words)), o
     return a
 
 
 Requests = str | data.Layout | Sequence[str | data.Layout]
 
 
+def check_graph(model: LTNet, a: data.Layout) -> data.Layout:
+    """Refuse a graph that the model cannot read. Returns it with no boxes, a page, and every [MASK] filled in."""
+    if len(a) > model.schema.slots or len(a.relations) > model.cfg.sentences:
+        limits = f"{model.schema.slots} objects and {model.cfg.sentences} relations"
+        raise data.Error(f"{len(a)} objects and {len(a.relations)} relations; this model takes {limits}")
+    a = replace(a, labels=[label or "[MASK]" for label in a.labels], boxes=None, lines=None)
+    # `find` refuses a word, with a list of those that are known.
+    data.find([c for c in a.labels if data.fold(c) not in model.things], model.schema.labels, "object")
+    unknown = [p for _, p, _ in a.relations if data.fold(p) not in model.predicates]
+    data.find(unknown, model.words[model.first_predicate :], "relation")
+    return data.on_page(fill_in(model, a), model.schema)
+
+
 def check_graphs(model: LTNet, graphs: Requests) -> list[data.Layout]:
-    """Requests as whole scene graphs, each with an id and a page; or name the first that cannot be met, and why."""
-    listed = [graphs] if isinstance(graphs, str | data.Layout) else graphs
+    """Requests as whole scene graphs, each with an id; or name the first that cannot be met, and why."""
     ready: dict[str | data.Layout, data.Layout] = {}  # a graph that is asked for many times is read once
-    for number, graph in enumerate(listed, 1):
+    asked = []
+    for number, graph in enumerate([graphs] if isinstance(graphs, str | data.Layout) else graphs, 1):
         if graph not in ready:
             a = parse_graph(graph, model) if isinstance(graph, str) else graph
             with data.at(f"{a.origin}graph {a.id or number}"):
-                if len(a) > model.schema.slots or len(a.relations) > model.cfg.sentences:
-                    limits = f"{model.schema.slots} objects and {model.cfg.sentences} relations"
-                    raise data.Error(f"{len(a)} objects and {len(a.relations)} relations; this model takes {limits}")
-                a = replace(a, labels=[label or "[MASK]" for label in a.labels], boxes=None, lines=None)
-                to_graphs([a], model)  # it refuses unknown words
-            ready[graph] = data.on_page(fill_in(model, a), model.schema)
-    return [replace(ready[graph], id=ready[graph].id or str(number)) for number, graph in enumerate(listed, 1)]
+                ready[graph] = check_graph(model, a)
+        asked.append(replace(ready[graph], id=ready[graph].id or str(number)))
+    return asked
 
 
 def generate(model: LTNet, graphs: Requests, seed: int = 0, coarse: bool = False, **how: Any) -> list[data.Layout]:
@@ -976,9 +983,12 @@ SCORES = metrics.SCORES | {  # more rows for the tables: the name, which way is 
 def with_relations(model: LTNet, layouts: list[data.Layout]) -> list[data.Layout]:
     """Layouts as scene graphs: as they are, or for plain boxes, with one fixed draw of the geometric relations."""
     rng = torch.Generator(model.device).manual_seed(0)
-    triples = geometric(to_graphs(layouts, model, with_boxes=True), model, rng).triples.tolist()
-    told = ([(s, model.words[p], o) for s, p, o in rows if p != PAD] for rows in triples)
-    return [replace(a, relations=relations) for a, relations in zip(layouts, told, strict=True)]
+    g = geometric(to_graphs(layouts, model, with_boxes=True), model, rng)
+    graphs = []
+    for a, triples in zip(layouts, g.triples.tolist(), strict=True):
+        relations = [(s, model.words[p], o) for s, p, o in triples if p != PAD]
+        graphs.append(replace(a, relations=relations))
+    return graphs
 
 
 def class_means(graphs: Sequence[data.Layout], train: Sequence[data.Layout]) -> list[data.Layout]:
@@ -995,28 +1005,32 @@ def quiz(model: LTNet, graphs: list[data.Layout], train: list[data.Layout]) -> m
     """Table 4: hide one word of each graph. How often is it guessed, beside always answering the commonest word?"""
     g = to_graphs([a for a in graphs if a.relations], model)
     words, N = to_words(g), g.labels.shape[1]
-    dice = torch.rand(words.shape[:2], generator=torch.Generator().manual_seed(0)).to(model.device)
-    hidden = F.one_hot(dice.where(words[..., PART] > 0, -1).argmax(1), words.shape[1]).bool()  # (B, L)
-    guesses = []
-    for w, h in zip(words.split(128), hidden.split(128), strict=True):  # a few at a time, to bound the memory
-        with_ids, without = (model.read(mask_words(w, N, h, h & hide))[h] for hide in (False, True))
-        heads = zip(model.guess, (with_ids, without, without), strict=True)
-        guesses.append(torch.stack([head(f).argmax(-1) for head, f in heads]))
-    word, obj, _, part = words[hidden].T
-    guessed_word, guessed_object, guessed_part = torch.cat(guesses, 1)
-    # An object that another sentence names is far easier, so it counts apart.
-    named = (words[:, N:, OBJECT] == obj[:, None]).sum(1) > 1
-    kinds = {"word_named": (obj > 0) & named, "word_unnamed": (obj > 0) & ~named, "word_relation": obj == 0}
-    seen, _, _, role = to_words(to_graphs(train, model)).unbind(-1)
-    commonest = torch.where(obj > 0, seen[role % 2 == 1].mode().values, seen[role == 2].mode().values)
+    dice = torch.rand(words.shape[:2], generator=torch.Generator().manual_seed(0))
+    dice = dice.to(model.device).where(words[..., PART] > 0, -1)  # only a word in a sentence can win
+    hidden = F.one_hot(dice.argmax(1), words.shape[1]).bool()  # (B, L)
+    word, obj, _, part = words[hidden].T  # (B,) the right answers
+
+    def guess(head: nn.Module, hide_ids: bool) -> Tensor:
+        parts = zip(words.split(128), hidden.split(128), strict=True)  # a few at a time, to bound the memory
+        f = [model.read(mask_words(w, N, h, h & hide_ids))[h] for w, h in parts]
+        return head(torch.cat(f)).argmax(-1)
 
     def percent(right: Tensor) -> float | str:
         return 100 * right.float().mean().item() if len(right) else "no such word was masked"
 
+    # The yardstick: the commonest thing in a sentence, or the commonest relation.
+    seen, _, _, role = to_words(to_graphs(train, model)).unbind(-1)
+    thing, relation = seen[role % 2 == 1].mode().values, seen[role == 2].mode().values
+    word_head, object_head, part_head = model.guess
+    answers = {"predictor": guess(word_head, False), "commonest word": torch.where(obj > 0, thing, relation)}
+    # An object that another sentence names is far easier, so it counts apart.
+    named = (words[:, N:, OBJECT] == obj[:, None]).sum(1) > 1
+    kinds = {"word_named": (obj > 0) & named, "word_unnamed": (obj > 0) & ~named, "word_relation": obj == 0}
     table = {}
-    for column, answer in ("predictor", guessed_word), ("commonest word", commonest):
+    for column, answer in answers.items():
         table[column] = {key: percent((answer == word)[which]) for key, which in kinds.items()}
-    table["predictor"] |= {"object_id": percent(guessed_object == obj), "part_of_pair": percent(guessed_part == part)}
+    table["predictor"]["object_id"] = percent(guess(object_head, True) == obj)
+    table["predictor"]["part_of_pair"] = percent(guess(part_head, True) == part)
     return table
 
 
@@ -1034,24 +1048,33 @@ def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
     train = with_relations(model, metrics.draw_from(dataset.train, 5000))
     real = with_relations(model, metrics.draw_from(dataset.test, 5000)) if dataset.test else train
     asked = [replace(a, boxes=None) for a in real]
+    data.say(f"Laying out {len(real):,} graphs")
+    made = {"generated": data.write_samples(out, stream(model, asked, seed))}
+    with data.optional():
+        rows = []
+        for a in real[:5]:
+            rows += [*generate(model, [a] * 3, seed), a]
+        captions = ["generated", "generated", "generated", "real"] * 5
+        data.draw(by_graph(rows), out / "samples.png", labels, captions=captions, named=True)
+
+    # Each way is a column. It is drawn twice, because a model can raise its mIoU by giving up all variety.
     ways: dict[str, dict[str, Any]] = {"generated": {}, "unchecked": {"tries": 1}}
     ways |= {"coarse": {"tries": 1, "coarse": True}, "most likely": {"temperature": 0}}
-    made, columns = {}, {}
+    columns = {}
     for name, how in ways.items():
-        data.say(f"Laying out {len(real):,} graphs: {name}")
-        made[name], again = (list(stream(model, asked, seed + k, **how)) for k in (0, 1))
-        columns[name] = metrics.graph_scores(made[name], real) | {"self_iou": metrics.mean_iou(made[name], again)}
-        if name == "generated":  # at once, so that a Ctrl-C keeps them. Each row ends with the real layout
-            rows = [b for a in real[:5] for b in [*generate(model, [a] * 3, seed), a]]
-            captions = ["generated", "generated", "generated", "real"] * 5
-            data.write_samples(out, made[name], by_graph(rows), labels=labels, captions=captions, named=True)
+        data.say(f"Scoring: {name}")
+        made[name] = made.get(name) or list(stream(model, asked, seed, **how))
+        again = list(stream(model, asked, seed + 1, **how))
+        columns[name] = metrics.graph_scores(made[name], real)
+        columns[name]["self_iou"] = metrics.mean_iou(made[name], again)
     columns["class means"] = metrics.graph_scores(class_means(real, dataset.train), real)
     columns["real"] = metrics.graph_scores(real, real)
-    words = quiz(model, real, train) if all(any(a.relations for a in part) for part in (real, train)) else {}
+    has_words = any(a.relations for a in real) and any(a.relations for a in train)
+    words = quiz(model, real, train) if has_words else {}
     data.write_bytes(out / "metrics.json", metrics.as_json(columns | words).encode())
     with data.optional():
-        shown = {"Coarse": made["coarse"], "Refined": made["unchecked"], "Most likely": made["most likely"]}
-        data.draw({name: layouts[:5] for name, layouts in shown.items()}, out / "refined.png", labels, named=True)
+        shown = {"Coarse": made["coarse"][:5], "Refined": made["unchecked"][:5], "Most likely": made["most likely"][:5]}
+        data.draw(shown, out / "refined.png", labels, named=True)
     title = "Held-out graphs" if dataset.test else "Training graphs: too few to hold any out"
     data.say(metrics.table(title, columns, SCORES))
     if words:
@@ -1064,7 +1087,7 @@ def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
 
 def train_command(words: Sequence[str]) -> None:
     args = data.flags(__doc__, Config).parse_args(words)
-    settings = data.preset(args.preset, PAPER) | data.settings(args, Config)
+    settings = PRESETS[args.preset] | data.settings(args, Config)
     name = data.run_name(NAME, args.dataset or "scenes")
     if args.resume:
         out = args.out or data.latest_folder(name)
@@ -1077,7 +1100,7 @@ def train_command(words: Sequence[str]) -> None:
         out, state = data.out_folder(args.out, name), {}
     data.say(f"The run is in {out}")
     fit(model, dataset, out, state, args.compile)
-    if os.environ.get("RANK", "0") == "0":
+    if data.RANK == 0:
         evaluate(model, dataset, out)
 
 
@@ -1102,21 +1125,18 @@ def sample_command(words: Sequence[str]) -> None:
         asked = check_graphs(model, [args.graph] * (args.n or 4))
         data.say(f"Read as: {describe(asked[0])}")
     out = data.out_folder(args.out, f"{NAME}-sample")
-    samples: list[data.Layout] = []
-    try:
-        samples += stream(model, asked, **how)
-    finally:  # on Ctrl-C, keep what is finished
-        shown = by_graph(samples[:12]) if args.pictures else {}
-        data.write_samples(out, samples, shown, labels=model.schema.labels, columns=4, named=True)
+    samples = data.write_samples(out, stream(model, asked, **how))
+    if args.pictures:
+        with data.optional():
+            data.draw(by_graph(samples[:12]), out / "samples.png", model.schema.labels, columns=4, named=True)
     metrics.print_shortfall(samples)
 
 
-def main(words: Sequence[str] | None = None) -> None:
-    words = sys.argv[1:] if words is None else words
-    if words and words[0] == "sample":
-        sample_command(words[1:])
+def main() -> None:
+    if sys.argv[1:2] == ["sample"]:
+        sample_command(sys.argv[2:])
     else:
-        train_command(words)
+        train_command(sys.argv[1:])
 
 
 def cli() -> None:

@@ -7,18 +7,20 @@ Layouts are scored as they are: no box is clipped, snapped or dropped. The funct
 and metrics.json multiply some by 100, as the papers do. docs/metrics.md defines each score.
 
 Sections: 1 one set by itself, 2 matching two sets, 3 comparing distributions, 4 layout FID, 5 scene graphs, 6 tables.
+Shapes: B layouts with E elements in all; P layouts that each have n elements. Lengths are in fractions of the page.
 """
 
 import functools
 import hashlib
+import itertools
 import json
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -31,6 +33,7 @@ else:
     from . import data
 
 Layouts = Sequence[data.Layout]
+Key = TypeVar("Key", bound=Hashable)
 CHUNK = 200_000  # numbers in a temporary array: small enough to stay in the cache, whatever the size of the set
 TOUCH = 0.003  # of the page: edges that are nearer than this count as one
 
@@ -47,23 +50,42 @@ def need(count: int, *sets: Layouts) -> None:
 
 def classes(layouts: Layouts, names: dict[str, int]) -> np.ndarray:
     """(E,) the number of each element's class. Names that are new to `names` are added to it."""
-    return np.array([names.setdefault(data.fold(c), len(names)) for a in layouts for c in a.labels], int)
+    labels = (data.fold(label) for a in layouts for label in a.labels)
+    return np.array([names.setdefault(label, len(names)) for label in labels], int)
 
 
-def chunks(index: Sequence[int] | np.ndarray, each: int) -> list[np.ndarray]:
+# Scores compare every box with every other, and a Python loop over those pairs takes minutes. So layouts of one length
+# are stacked into an array, and numpy does a few thousand at once. No padding is needed, and so none is ever scored.
+
+
+def groups(keys: Iterable[Key]) -> dict[Key, list[int]]:
+    """The positions at which each key stands: "abab" gives a: [0, 2], b: [1, 3]."""
+    found = defaultdict(list)
+    for i, key in enumerate(keys):
+        found[key].append(i)
+    return found
+
+
+def chunks(index: Sequence[int], each: int) -> list[Sequence[int]]:
     """The indices, in parts that need about CHUNK numbers if every one needs `each`."""
     size = CHUNK // each + 1
-    return np.split(np.array(index), range(size, len(index), size))
+    return [index[i : i + size] for i in range(0, len(index), size)]
 
 
-def by_count(layouts: Layouts) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """P layouts of n elements at a time: their (P,) indices and (4, P, n) boxes. So no padding is ever scored."""
-    xywh = data.flatten(layouts)[0].T
-    counts = np.array([len(a) for a in layouts])
-    starts = counts.cumsum() - counts
-    for n in np.unique(counts[counts > 1]):
-        for some in chunks(np.flatnonzero(counts == n), n * n):
-            yield some, xywh[:, starts[some, None] + np.arange(n)]
+def stack(layouts: Layouts, index: Sequence[int], names: dict[str, int] | None = None) -> np.ndarray:
+    """(4, P, n) x, y, w, h of the P layouts at `index`, which have one length. With `names`, a fifth row of classes."""
+    some = [layouts[i] for i in index]
+    table = data.flatten(some)[0].T
+    if names is not None:
+        table = np.vstack([table, classes(some, names)])
+    return table.reshape(len(table), len(some), len(some[0]))
+
+
+def by_count(layouts: Layouts) -> Iterator[tuple[Sequence[int], np.ndarray]]:
+    """All the layouts that have two elements or more, P at a time: their indices, and their (4, P, n) boxes."""
+    for n, index in groups(map(len, layouts)).items():
+        if n > 1:
+            yield from ((some, stack(layouts, some)) for some in chunks(index, n * n))
 
 
 def shared(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -92,10 +114,10 @@ def alignment(layouts: Layouts) -> float:
     total = 0.0
     for _, (x, y, w, h) in by_count(layouts):
         guides = np.stack([x, x + w / 2, x + w, y, y + h / 2, y + h])  # (6, P, n)
-        gap = abs(guides[..., None] - guides[..., None, :]).min(0)  # (P, n, n)
+        gap = abs(guides[..., None] - guides[..., None, :]).min(0)  # (P, n, n) between the nearest like guides
         d = (gap + np.eye(x.shape[1])).min(2)  # a box is not its own neighbour, and a gap of 1 counts as none
         total -= np.log1p(-np.where(d < 1, d, 0)).mean(1).sum()
-    return float(total / len(layouts))
+    return float(total / len(layouts))  # a layout of one box, or none, adds 0
 
 
 def overlap(layouts: Layouts) -> float:
@@ -104,7 +126,8 @@ def overlap(layouts: Layouts) -> float:
     total = 0.0
     for _, a in by_count(layouts):
         both = shared(a[..., None], a[..., None, :]).prod(0)  # (P, n, n)
-        covered = (both * (1 - np.eye(a.shape[2]))).sum(2)
+        others = 1 - np.eye(a.shape[2])  # a box does not cover itself
+        covered = (both * others).sum(2)
         total += (covered / (area(a) + 1e-300)).mean(1).sum()
     return float(total / len(layouts))
 
@@ -115,13 +138,14 @@ def collisions(layouts: Layouts) -> np.ndarray:
     On a page, no boxes should meet. On a screen, a button lies inside its card, and only crossing is a fault.
     """
     found = np.zeros((len(layouts), 2))
-    for index, boxes in by_count([a for a in layouts if a.lines is None]):
+    for index, boxes in by_count([a for a in layouts if a.lines is None]):  # segments never collide
         a, b = boxes[..., None], boxes[..., None, :]  # (4, P, n, 1) and (4, P, 1, n)
         meet = np.triu((shared(a, b) > TOUCH).all(0), 1)  # each pair once
         starts_inside = a[:2] > b[:2] - TOUCH
         ends_inside = a[:2] + a[2:] < b[:2] + b[2:] + TOUCH
         inside = (starts_inside & ends_inside).all(0)  # (P, n, n)
-        found[index] = np.stack([meet, meet & ~inside & ~inside.mT], 1).sum((2, 3))
+        cross = meet & ~inside & ~inside.mT
+        found[index] = np.stack([meet, cross], 1).sum((2, 3))
     return found
 
 
@@ -154,82 +178,80 @@ def junctions(layouts: Layouts) -> float:
     for _, (x, y, w, h) in by_count(layouts):
         ends = np.hstack([x + 1j * y, x + w + 1j * (y + h)])  # (P, 2n) points, as complex numbers
         own = np.tile(np.eye(x.shape[1]), (2, 2))  # a segment does not meet itself
-        met.append((abs(ends[..., None] - ends[:, None]) + own).min(2).ravel() < 0.01)
+        apart = abs(ends[..., None] - ends[:, None]) + own  # (P, 2n, 2n)
+        met.append(apart.min(2).ravel() < 0.01)
     if not met:
         raise NotApplicable("needs drawings of at least two segments")
     return float(np.concatenate(met).mean())
 
 
 # ---- 2. Matching two sets --------------------------------------------------------------------------------------------
+# A layout's boxes come in no order, so to compare two we first decide which box stands for which: the one-to-one
+# matching that scores best. MaxIoU and Difference then do the same again one level up, to match whole layouts.
 
 
 def cheapest(cost: np.ndarray) -> np.ndarray:
     """For each of P cost matrices (P, n, m), the least total of a one-to-one matching of its shorter side."""
-    from scipy.optimize import linear_sum_assignment
+    from scipy.optimize import linear_sum_assignment  # slow to import, and sampling needs none of it
 
     cost = cost if cost.shape[1] <= cost.shape[2] else cost.mT
     if cost.shape[1] == 1:  # the two commonest cases need no solver
         return cost.min((1, 2))
     if cost.shape[1:] == (2, 2):
-        return np.minimum(cost[:, 0, 0] + cost[:, 1, 1], cost[:, 0, 1] + cost[:, 1, 0])
-    columns = np.array([linear_sum_assignment(matrix)[1] for matrix in cost], int)
+        (a, b), (c, d) = cost.transpose(1, 2, 0)
+        return np.minimum(a + d, b + c)
+    columns = np.array([linear_sum_assignment(matrix)[1] for matrix in cost], int)  # (P, n) each row's partner
     return np.take_along_axis(cost, columns[..., None], 2).sum((1, 2))
 
 
-def by_labels(layouts: Layouts) -> dict[tuple[str, ...], list[data.Layout]]:
-    """The layouts, grouped by their sorted lists of labels."""
-    groups = defaultdict(list)
-    for a in layouts:
-        groups[tuple(sorted(map(data.fold, a.labels)))].append(a)
-    return groups
-
-
-def boxes_by_label(group: Layouts) -> np.ndarray:
-    """(4, P, n) the boxes of P layouts that have the same labels, each layout's sorted by label."""
-    order = np.argsort([[data.fold(c) for c in a.labels] for a in group])
-    return np.take_along_axis(data.flatten(group)[0].T.reshape(4, *order.shape), order[None], 2)
+def by_labels(layouts: Layouts) -> dict[tuple[str, ...], list[int]]:
+    """The indices of the layouts, grouped by their sorted lists of labels."""
+    return groups(tuple(sorted(map(data.fold, a.labels))) for a in layouts)
 
 
 def max_iou(generated: Layouts, real: Layouts) -> tuple[float, int]:
     """Pair up layouts that have the same labels, then their boxes, for the most IoU: (the mean, how many pairs)."""
     ours, theirs = by_labels(generated), by_labels(real)
+    names: dict[str, int] = {}
     total, pairs = 0.0, 0
     for labels in sorted(ours.keys() & theirs.keys() - {()}):
-        cost = np.zeros((len(ours[labels]), len(theirs[labels])))
-        if cost.size * max(10, len(labels)) ** 2 > 5e9:
+        left = stack(generated, ours[labels], names)  # (5, P, n)
+        right = stack(real, theirs[labels], names)  # (5, Q, n)
+        if left.shape[1] * right.shape[1] * max(10, len(labels)) ** 2 > 5e9:
             raise NotApplicable("so many layouts share one list of labels that over 5 billion boxes would be compared")
-        left, right = boxes_by_label(ours[labels]), boxes_by_label(theirs[labels])
+        cost = np.zeros((left.shape[1], right.shape[1]))  # (P, Q) minus the IoUs of each pair's best matching
         for label, n in Counter(labels).items():  # boxes match only within a label, so each label is solved alone
-            same = np.array(labels) == label
-            a, b = left[:, :, None, same, None], right[:, None, :, None, same]  # (4, P, 1, n, 1), (4, 1, Q, 1, n)
+            a = left[:4, left[4] == names[label]].reshape(4, -1, 1, n, 1)
+            b = right[:4, right[4] == names[label]].reshape(4, 1, -1, 1, n)
             for rows in chunks(range(len(cost)), b[0].size * n):
                 scores = iou(a[:, rows], b)  # (rows, Q, n, n)
-                cost[rows] += cheapest(-scores.reshape(-1, n, n)).reshape(scores.shape[:2])
+                cost[rows] += cheapest(-scores.reshape(-1, n, n)).reshape(len(rows), -1)
         total -= cheapest(cost[None])[0] / len(labels)
         pairs += min(cost.shape)
     return float(total / max(pairs, 1)), pairs
 
 
 def docsim(generated: Layouts, real: Layouts) -> float:
-    """How alike generated[k] and real[k] are, on average. Large boxes count for more; the ceiling is below 1."""
+    """How alike generated[k] and real[k] are, on average. Large boxes count for more; the ceiling is below 1.
+
+    two boxes of one class score  sqrt(the smaller area) 2^-(distance of their centres + 2 difference of sizes)
+    """
     need(1, generated, real)
     names: dict[str, int] = {}
-    tables = [np.vstack([data.flatten(s)[0].T, classes(s, names)]) for s in (generated, real)]  # (5, E) each
-    starts = [np.cumsum([0, *map(len, s)]) for s in (generated, real)]
-    alike = defaultdict(list)  # pairs of the same two lengths are scored together
-    for k, (n, m) in enumerate(zip(map(len, generated), map(len, real), strict=False)):
-        if n and m and abs(n - m) < 3:  # any other pair scores 0
-            alike[n, m].append(k)
     total = 0.0
-    for (n, m), pairs in alike.items():
+    lengths = [(len(a), len(b)) for a, b in zip(generated, real, strict=False)]
+    for (n, m), pairs in groups(lengths).items():
+        if not n or not m or abs(n - m) >= 3:  # such a pair scores 0
+            continue
         for some in chunks(pairs, n * m):
-            a = tables[0][:, starts[0][some, None] + np.arange(n), None]  # (5, P, n, 1)
-            b = tables[1][:, starts[1][some, None, None] + np.arange(m)]  # (5, P, 1, m)
+            a = stack(generated, some, names)[..., None]  # (5, P, n, 1)
+            b = stack(real, some, names)[:, :, None]  # (5, P, 1, m)
             dx, dy, dw, dh, other_class = a - b
-            apart = np.hypot(dx + dw / 2, dy + dh / 2) + 2 * (abs(dw) + abs(dh))  # of the centres, and of the sizes
-            weight = (other_class == 0) * np.sqrt(np.minimum(area(a), area(b))) * np.exp2(-apart)
-            total -= cheapest(-weight).sum() / min(n, m)
-    return float(total / min(len(generated), len(real)))
+            apart = np.hypot(dx + dw / 2, dy + dh / 2)
+            unlike = abs(dw) + abs(dh)
+            weight = np.sqrt(np.minimum(area(a), area(b))) * np.exp2(-apart - 2 * unlike)
+            total -= cheapest(np.where(other_class, 0, -weight)).sum() / min(n, m)
+    return float(total / len(lengths))
 
 
 def draw_from(layouts: Layouts, count: int) -> list[data.Layout]:
@@ -242,6 +264,7 @@ def difference(generated: Layouts, real: Layouts) -> float:
     from scipy.spatial.distance import cdist
 
     def between(a: np.ndarray, b: np.ndarray) -> float:
+        """The cost of two drawings: charge for all of the longer one, and refund each segment that is matched."""
         a, b = sorted((a, b), key=len)
         alone = abs(b[:, :2] - b[:, 2:]).sum(1)  # what each segment of the longer list costs if it is left unmatched
         turned = np.roll(b, 2, 1)  # either end may come first
@@ -257,12 +280,14 @@ def difference(generated: Layouts, real: Layouts) -> float:
 
 def shuffle_segments(layouts: Layouts) -> list[data.Layout]:
     """Real segments dealt out to the wrong images: what a score gives to drawings with no structure at all."""
-    ends = np.random.default_rng(0).permutation(data.corners(data.flatten(layouts)[0]))
-    hands = np.split(ends, np.cumsum([len(a) for a in layouts])[:-1])
-    return [replace(a, lines=hand * a.page) for a, hand in zip(layouts, hands, strict=True)]
+    ends = data.corners(data.flatten(layouts)[0])
+    deck = iter(np.random.default_rng(0).permutation(ends))
+    return [replace(a, lines=[next(deck) * a.page for _ in a.labels]) for a in layouts]
 
 
 # ---- 3. Comparing distributions --------------------------------------------------------------------------------------
+# Each sample may be tidy, and the mix still wrong. So turn every layout into a vector of features, and compare the two
+# clouds of points. Coverage does that with a coarse picture of the page, and layout FID with a network's features.
 
 
 def frechet(a: np.ndarray, b: np.ndarray) -> float:
@@ -279,8 +304,10 @@ def frechet(a: np.ndarray, b: np.ndarray) -> float:
         return mean, np.asarray(np.linalg.qr(x - mean, "r")) / math.sqrt(len(x) - 1)
 
     (mu_a, ra), (mu_b, rb) = fit(a), fit(b)
-    spread = np.sum(ra**2) + np.sum(rb**2) - 2 * np.linalg.svdvals(ra @ rb.T).sum()
-    return max(0.0, float(np.sum((mu_a - mu_b) ** 2) + spread))
+    apart = np.sum((mu_a - mu_b) ** 2)
+    spreads = np.sum(ra**2) + np.sum(rb**2)
+    in_common = np.linalg.svdvals(ra @ rb.T).sum()
+    return max(0.0, float(apart + spreads - 2 * in_common))  # rounding may leave equal sets a hair below 0
 
 
 def distances(a: np.ndarray, b: np.ndarray) -> Iterator[Tensor]:
@@ -297,7 +324,7 @@ def precision_recall(fake: np.ndarray, real: np.ndarray, k: int = 5) -> tuple[fl
     """
 
     def inside(points: np.ndarray, cloud: np.ndarray) -> float:
-        radius = torch.cat([d.kthvalue(k + 1).values for d in distances(cloud, cloud)])
+        radius = torch.cat([d.kthvalue(k + 1).values for d in distances(cloud, cloud)])  # the nearest is itself
         among = torch.cat([(d < radius - 1e-6).any(1) for d in distances(points, cloud)])
         return among.double().mean().item()
 
@@ -319,7 +346,8 @@ def grid_features(layouts: Layouts, real: Layouts) -> np.ndarray:
         kinds = len(common) + 1
     else:
         angle = np.arctan2(size[:, 1], size[:, 0])
-        kind, kinds = np.round(angle / (np.pi / 4)).astype(int) % 4, 4
+        kinds = 4  # level, upright, and the two diagonals
+        kind = np.round(angle / (np.pi / 4)).astype(int) % kinds
         start, size = start + size.clip(max=0) - 0.05, abs(size) + 0.1
 
     def shares(axis: int, cells: int) -> list[np.ndarray]:  # of each row, or column, that each element spans
@@ -329,9 +357,10 @@ def grid_features(layouts: Layouts, real: Layouts) -> np.ndarray:
     def total(weights: np.ndarray) -> np.ndarray:  # (B, kinds) summed over each layout's elements of each kind
         return np.bincount(bins, weights, len(layouts) * kinds).reshape(-1, kinds).astype(np.float32)
 
-    bins, columns = owner * kinds + kind, shares(0, 4)
-    cells = [total(down * across) for down in shares(1, 6) for across in columns]
-    return np.hstack([*cells, total(np.full(len(bins), 1 / 4))])
+    bins = owner * kinds + kind  # (E,) one number for each layout and kind
+    # The share of a cell that a box covers is its share of the cell's row, times its share of the cell's column.
+    cells = [total(down * across) for down, across in itertools.product(shares(1, 6), shares(0, 4))]
+    return np.hstack([*cells, total(np.full(len(bins), 1 / 4))])  # (B, 25 kinds)
 
 
 def coverage(generated: Layouts, real: Layouts) -> float:
@@ -346,9 +375,11 @@ def nearest_training(layouts: Layouts, train: Layouts) -> float:
         raise NotApplicable("needs the training layouts, apart from the reference (for metrics.py: --train)")
     need(1, layouts)
     if train[0].lines is not None:  # drawings are mirrored in training, and a mirrored copy is a copy
-        train = [*train, *(replace(a, lines=abs(a.lines - a.page * (1, 0, 1, 0))) for a in train)]
-    ours, theirs = grid_features(draw_from(layouts, 2000), train), grid_features(train, train)
-    return torch.stack([d.amin(0) for d in distances(theirs, ours)]).amin(0).median().item()
+        mirrored = [replace(a, lines=abs(a.lines - (a.width, 0, a.width, 0))) for a in train]
+        train = [*train, *mirrored]
+    ours = grid_features(draw_from(layouts, 2000), train)
+    nearest = [d.amin(0) for d in distances(grid_features(train, train), ours)]  # within each part of the training set
+    return torch.stack(nearest).amin(0).median().item()
 
 
 # ---- 4. Layout FID ---------------------------------------------------------------------------------------------------
@@ -373,50 +404,43 @@ class FIDNet(nn.Module):
         self.enc_fc_in = nn.Linear(2 * width, width)
         self.dec_fc_in = nn.Linear(2 * width, width)
         self.enc_transformer: Any = nn.ModuleDict({"core": encoder()})
-        self.enc_transformer.token = nn.Parameter(torch.randn(1, 1, width))
-        self.enc_transformer.register_buffer("token_mask", torch.zeros(1, 1, dtype=torch.bool))
-        self.pos_token = nn.Parameter(torch.rand(slots, 1, width))
+        self.enc_transformer.token = nn.Parameter(torch.randn(1, 1, width))  # it becomes the feature
+        self.enc_transformer.register_buffer("token_mask", torch.zeros(1, 1, dtype=torch.bool))  # only to load theirs
+        self.pos_token = nn.Parameter(torch.rand(slots, 1, width))  # tells the decoder which box to rebuild
         self.dec_transformer = encoder()
         self.fc_out_disc, self.fc_out_cls, self.fc_out_bbox = (nn.Linear(width, n) for n in (1, labels, 4))
 
-    def forward(self, boxes: Tensor, labels: Tensor, padding: Tensor) -> Tensor:
-        """(B, N, 4) centre x, centre y, w, h; (B, N) classes; (B, N) True on padding -> (B, width) features."""
-        h = self.enc_fc_in(torch.cat([self.fc_bbox(boxes), self.emb_label(labels)], -1)).relu()
-        h = torch.cat([self.enc_transformer.token.expand(len(h), 1, -1), h], 1)
-        return self.enc_transformer.core(h, src_key_padding_mask=F.pad(padding, (1, 0)))[:, 0]
+    def forward(self, boxes: Tensor, labels: Tensor) -> Tensor:
+        """(P, n, 4) centre x, centre y, w, h, and (P, n) classes -> (P, width) features."""
+        elements = torch.cat([self.fc_bbox(boxes), self.emb_label(labels)], -1)
+        token = self.enc_transformer.token.expand(len(boxes), 1, -1)
+        h = torch.cat([token, self.enc_fc_in(elements).relu()], 1)  # (P, 1 + n, width)
+        return self.enc_transformer.core(h)[:, 0]
 
-    def loss(self, boxes: Tensor, labels: Tensor, padding: Tensor) -> Tensor:
+    def loss(self, boxes: Tensor, labels: Tensor) -> Tensor:
         """Three jobs, so that the feature must hold the whole layout: spot the jitter, name the boxes, place them."""
-        jittered = (torch.arange(len(boxes)) % 2).float()
-        boxes = boxes + 0.05 * jittered[:, None, None] * torch.randn_like(boxes)
-        top = boxes[..., 1] - boxes[..., 3] / 2
-        index = top.masked_fill(padding, math.inf).argsort(1)  # rebuild from top to bottom
+        jittered = torch.randint(2, (len(boxes), 1)).float()  # about half of the layouts
+        boxes = boxes + 0.05 * jittered[..., None] * torch.randn_like(boxes)
+        index = (boxes[..., 1] - boxes[..., 3] / 2).argsort(1)  # rebuild from top to bottom
         boxes, labels = boxes.take_along_dim(index[..., None], 1), labels.gather(1, index)
-        feature = self(boxes, labels, padding)
+        feature = self(boxes, labels)
         places = self.pos_token[: boxes.shape[1], 0]
-        h = self.dec_fc_in(torch.cat(torch.broadcast_tensors(feature[:, None], places), -1)).relu()
-        h = self.dec_transformer(h, src_key_padding_mask=padding)[~padding]
-        telling = F.binary_cross_entropy_with_logits(self.fc_out_disc(feature)[:, 0], jittered)
-        naming = F.cross_entropy(self.fc_out_cls(h), labels[~padding])
-        placing = (self.fc_out_bbox(h).sigmoid() - boxes[~padding]).square().sum(1).mean()
+        h = torch.cat(torch.broadcast_tensors(feature[:, None], places), -1)  # (P, n, 2 width)
+        h = self.dec_transformer(self.dec_fc_in(h).relu())
+        telling = F.binary_cross_entropy_with_logits(self.fc_out_disc(feature), jittered)
+        naming = F.cross_entropy(self.fc_out_cls(h).mT, labels)
+        placing = (self.fc_out_bbox(h).sigmoid() - boxes).square().sum(-1).mean()
         return telling + naming + 10 * placing
 
 
-def fid_batches(layouts: Layouts, names: Sequence[str]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """FIDNet's inputs, about 1,000 boxes at a time, shortest layouts first. Any other label is class len(names)."""
-    table = {data.fold(name): i for i, name in enumerate(names)}
-    ordered, start = sorted(layouts, key=len), 0
-    while ahead := ordered[start : start + 64]:
-        batch = ahead[: max(2, 1024 // max(1, len(ahead[-1])))]
-        start += len(batch)
-        counts = torch.tensor([len(a) for a in batch])
-        padding = torch.arange(max(1, len(batch[-1]))) >= counts[:, None]
-        boxes = torch.zeros(*padding.shape, 4)
-        boxes[~padding] = torch.from_numpy(data.flatten(batch)[0]).float()
-        boxes[..., :2] += boxes[..., 2:] / 2
-        labels = torch.zeros(padding.shape, dtype=torch.long)
-        labels[~padding] = torch.from_numpy(classes(batch, table).clip(max=len(names)))
-        yield boxes, labels, padding
+def fid_batches(layouts: Layouts, names: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
+    """FIDNet's inputs, about 1,000 boxes at a time, in layouts of one length. Any other label is class len(names)."""
+    numbers = {data.fold(name): i for i, name in enumerate(names)}
+    for n, index in groups(map(len, layouts)).items():
+        table = torch.from_numpy(stack(layouts, index, numbers)).permute(1, 2, 0).float()  # (P, n, 5)
+        table[..., :2] += table[..., 2:4] / 2
+        for part in table.split(1024 // max(n, 16) + 1):
+            yield part[..., :4], part[..., 4].long().clamp(max=len(names))
 
 
 def published_fidnet(weights: Path) -> tuple[FIDNet, list[str]]:
@@ -439,7 +463,7 @@ def trained_fidnet(real: Layouts, steps: int) -> tuple[FIDNet, list[str]]:
     need(50, pool)
     net = FIDNet(len(names) + 1, max(map(len, pool)))
     key = hashlib.sha256(f"{data.fingerprint(real)} {steps} {net}".encode()).hexdigest()[:16]
-    path = data.home() / "fid" / f"{key}.pt"
+    path = data.home() / "fid" / f"{key}.pt"  # other data, or another network, is another file
     if path.exists():
         net.load_state_dict(data.load_tensors(path))
         return net, names
@@ -447,13 +471,14 @@ def trained_fidnet(real: Layouts, steps: int) -> tuple[FIDNet, list[str]]:
     with torch.no_grad():  # start the boxes louder than the labels, or a short training learns the labels alone
         weight = net.fc_bbox.weight.normal_(0, 5)
         net.fc_bbox.bias.copy_(-(weight * torch.rand(weight.shape)).sum(1))
-    batches, steps = list(fid_batches(pool, names)), min(steps, 1000 + 2 * len(pool))
+    batches = list(fid_batches(pool, names))
+    sizes = [len(boxes) for boxes, _ in batches]  # a rare length makes a small batch, and is drawn as rarely
+    steps = min(steps, 1000 + 2 * len(pool))
     optimiser = torch.optim.Adam(net.parameters(), fused=True)
-    for step, pick in enumerate(torch.randint(len(batches), (steps,)).tolist()):
-        optimiser.param_groups[0]["lr"] = 2e-3 * min((step + 1) / 50, 1 - step / steps)
+    for step, batch in enumerate(random.Random(0).choices(batches, sizes, k=steps)):
+        optimiser.param_groups[0]["lr"] = 2e-3 * min((step + 1) / 50, 1 - step / steps)  # warm up, then fall to zero
         optimiser.zero_grad()
-        shuffle = torch.randperm(len(batches[pick][0]))  # so that another half is jittered each time
-        net.loss(*(part[shuffle] for part in batches[pick])).backward()
+        net.loss(*batch).backward()
         optimiser.step()
     with data.optional():  # a data folder that is read-only costs time, not the scores
         data.save_tensors(path, net.state_dict())
@@ -473,9 +498,11 @@ def fid_features(real: Layouts, weights: Path | None = None, steps: int = 3200) 
     @torch.no_grad()
     def features(layouts: Layouts) -> np.ndarray:
         batches = list(fid_batches(layouts, names))
-        if any(labels.max() >= len(net.emb_label.weight) for _, labels, _ in batches):
+        if any((labels >= len(net.emb_label.weight)).any() for _, labels in batches):
             raise NotApplicable("these weights do not know all the labels")
-        return torch.cat([net(*batch) for batch in batches]).numpy()
+        return torch.cat(
+            [net(*batch) for batch in batches]
+        ).numpy()  # grouped by length: a cloud of points has no order
 
     return features
 
@@ -492,6 +519,7 @@ def relation(s: Tensor, o: Tensor) -> Tensor:
     far = s[..., :2] + s[..., 2:] - o[..., :2] - o[..., 2:]
     dx, dy = (near + far).unbind(-1)  # the offsets of the two corners add up to twice that of the centre
     left, right, above, below, inside, surrounding = range(6)
+    # Each line overrules those before it. There is no `if`, so that LT-Net can do this for a batch on a GPU.
     kind = torch.where(dy < 0, above, below)
     same_centre = (dx == 0) & (dy == 0)
     kind = torch.where((dx >= -dy) & ((dx > dy) | same_centre), right, kind)
@@ -503,10 +531,15 @@ def relation(s: Tensor, o: Tensor) -> Tensor:
 
 def check_relations(layouts: Layouts) -> list[tuple[int, tuple[int, str, int], bool]]:
     """Each geometric relation that is stated: the index of its layout, the relation, and whether the boxes obey."""
-    stated = [(i, t) for i, a in enumerate(layouts) for t in a.relations if data.fold(t[1]) in data.RELATIONS]
-    pairs = np.array([layouts[i].boxes[[s, o]] / layouts[i].page for i, (s, _, o) in stated])
-    found = relation(*torch.from_numpy(pairs).reshape(-1, 2, 4).unbind(1)).tolist()
-    return [(i, t, data.RELATIONS[kind] == data.fold(t[1])) for (i, t), kind in zip(stated, found, strict=True)]
+    stated, pairs = [], []
+    for i, a in enumerate(layouts):
+        for s, predicate, o in a.relations:
+            if data.fold(predicate) in data.RELATIONS:  # no rule can check "rides"
+                stated.append((i, (s, predicate, o)))
+                pairs.append(a.boxes[[s, o]] / a.page)
+    subjects, objects = torch.from_numpy(np.reshape(pairs, (-1, 2, 4))).unbind(1)
+    found = zip(stated, relation(subjects, objects).tolist(), strict=True)
+    return [(i, triple, data.fold(triple[1]) == data.RELATIONS[kind]) for (i, triple), kind in found]
 
 
 def print_shortfall(layouts: Layouts, usual: Sequence[float] = (math.inf, math.inf)) -> None:
@@ -531,16 +564,16 @@ def relation_accuracy(layouts: Layouts, kinds: Sequence[str] = data.RELATIONS) -
 
 def mean_iou(generated: Layouts, real: Layouts) -> float:
     """LT-Net's mIoU: each box against the same object's real box, with no matching. An object counts once."""
-    names: dict[str, int] = {}
-    same_counts = [*map(len, generated)] == [*map(len, real)]
-    if not same_counts or (classes(generated, names) != classes(real, names)).any() or not names:
+    ours, theirs = ([list(map(data.fold, a.labels)) for a in side] for side in (generated, real))
+    if ours != theirs or not any(ours):
         raise NotApplicable("needs the same objects, in the same order, in both sets")
     return float(iou(data.flatten(generated)[0].T, data.flatten(real)[0].T).mean())
 
 
 # ---- 6. Tables -------------------------------------------------------------------------------------------------------
+# No score means much by itself, so every table sets it beside what real layouts score in the same place.
 
-SCORES = {  # key in metrics.json: name and scale, which way is better, digits
+SCORES = {  # key in metrics.json: name, which way is better, digits. "x100" or "%" in the name sets the scale
     "count": ("Layouts scored", "", 0),
     "reference_count": ("Layouts compared with", "", 0),
     "elements": ("Elements a layout", "as real", 2),
@@ -560,65 +593,64 @@ SCORES = {  # key in metrics.json: name and scale, which way is better, digits
     "recall": ("  recall, 0 to 1", "higher", 3),
     "miou": ("mIoU, 0 to 1", "higher", 3),
     "relation_accuracy": ("Relations satisfied, %", "higher", 1),
-    "relation_accuracy_4": ("  left, right, above, below only", "higher", 1),
+    "relation_accuracy_4": ("  left, right, above, below only, %", "higher", 1),
 }
 Scores = dict[str, Any]  # a number, or the reason why there is none
 Table = dict[str, Scores]  # by column
 
 
-def attempt(jobs: dict[str, Callable[[], Any]]) -> Scores:
-    """Run each job, which gives the scores that its key names. One that does not apply leaves its reason instead."""
-    scores: Scores = {}
-    for keys, job in jobs.items():
-        try:
-            scores |= zip(keys.split(), job(), strict=True) if " " in keys else {keys: job()}
-        except NotApplicable as reason:
-            scores |= dict.fromkeys(keys.split(), str(reason))
+def attempt(keys: str, job: Callable[..., Any], *arguments: object) -> Scores:
+    """The scores that a job gives, under their keys and on their scale. If it does not apply, its reason instead."""
+    try:
+        values = job(*arguments)
+    except NotApplicable as reason:
+        return dict.fromkeys(keys.split(), str(reason))
+    scores = dict(zip(keys.split(), values if " " in keys else [values], strict=True))
+    for key in scores:
+        if SCORES[key][0].endswith(("x100", "%")):
+            scores[key] *= 100
     return scores
+
+
+def fid_scores(layouts: Layouts, real: Layouts, features: Features) -> tuple[float, ...]:
+    """Layout FID, precision and recall."""
+    need(10, layouts, real)
+    fake, true = features(layouts), features(real)
+    few = [np.random.default_rng(0).permutation(x)[:10_000] for x in (fake, true)]  # the last two compare all pairs
+    return frechet(fake, true), *precision_recall(few[0], few[1])
 
 
 def score(layouts: Layouts, real: Layouts, features: Features | None = None) -> Scores:
     """Every score that suits these layouts against these real ones, on the scale of the tables."""
     lines = real[0].lines is not None
-
-    def matched() -> tuple[float | str, int]:
-        value, pairs = max_iou(layouts, real)
-        return value if pairs else "no two layouts have the same labels", pairs
-
-    def learned(features: Features) -> tuple[float, ...]:
-        need(10, layouts, real)
-        fake, true = features(layouts), features(real)
-        few = [np.random.default_rng(0).permutation(x)[:10_000] for x in (fake, true)]  # all pairs: cap it
-        return frechet(fake, true), *precision_recall(few[0], few[1])
-
     xywh, _ = data.flatten(layouts)
     faulty = np.sum(data.faults(xywh, lines)) + sum(a.mended for a in layouts)  # with those that decoding put right
     scores: Scores = {"count": len(layouts), "reference_count": len(real), "faulty": int(faulty)}
     scores["elements"] = len(xywh) / max(1, len(layouts))
-    jobs: dict[str, Callable[[], Any]] = {"coverage": lambda: 100 * coverage(layouts, real)}
+    scores |= attempt("coverage", coverage, layouts, real)
     if lines:
-        scores |= dict.fromkeys(["alignment", "overlap", "clean", "max_iou", "docsim", "fid"], "defined for boxes only")
-        jobs["difference"] = lambda: difference(layouts, real)
-        jobs["junctions"] = lambda: 100 * junctions(layouts)
-        return scores | attempt(jobs)
-    jobs["alignment"] = lambda: 100 * alignment(layouts)
-    jobs["overlap"] = lambda: 100 * overlap(layouts)
-    jobs["clean"] = lambda: 100 * clean(layouts)
-    jobs["max_iou max_iou_pairs"] = matched
-    jobs["docsim"] = lambda: docsim(layouts, real)
+        scores |= dict.fromkeys("alignment overlap clean max_iou docsim fid".split(), "defined for boxes only")
+        scores |= attempt("difference", difference, layouts, real)
+        return scores | attempt("junctions", junctions, layouts)
+    for job in alignment, overlap, clean:
+        scores |= attempt(job.__name__, job, layouts)
+    scores |= attempt("docsim", docsim, layouts, real)
+    scores |= attempt("max_iou max_iou_pairs", max_iou, layouts, real)
+    if scores["max_iou_pairs"] == 0:
+        scores["max_iou"] = "no two layouts have the same labels"
     if features:
-        jobs["fid precision recall"] = lambda: learned(features)
+        scores |= attempt("fid precision recall", fid_scores, layouts, real, features)
     if any(a.relations for a in layouts):
         scores |= graph_scores(layouts, real)
-    return scores | attempt(jobs)
+    return scores
 
 
 def graph_scores(layouts: Layouts, real: Layouts) -> Scores:
     """Scores of layouts that were made for the scene graphs of `real`."""
-    jobs = {"miou": lambda: mean_iou(layouts, real), "clean": lambda: 100 * clean(layouts)}
-    jobs["relation_accuracy"] = lambda: 100 * relation_accuracy(layouts)
-    jobs["relation_accuracy_4"] = lambda: 100 * relation_accuracy(layouts, data.RELATIONS[:4])
-    return {"count": len(layouts)} | attempt(jobs)
+    scores = attempt("miou", mean_iou, layouts, real) | attempt("clean", clean, layouts)
+    scores |= attempt("relation_accuracy", relation_accuracy, layouts)
+    scores |= attempt("relation_accuracy_4", relation_accuracy, layouts, data.RELATIONS[:4])
+    return {"count": len(layouts)} | scores
 
 
 def compare(generated: Layouts, real: Layouts, train: Layouts = (), features: Features | None = None) -> Table:
@@ -632,38 +664,41 @@ def compare(generated: Layouts, real: Layouts, train: Layouts = (), features: Fe
     columns = {"generated": score(generated, real, features)}
     stand_ins, rest = draw_from(train, len(generated)), real
     if not train and len(real) > 1:
-        mixed, count = draw_from(real, len(real)), min(len(generated), len(real) // 2)
+        mixed = draw_from(real, len(real))
+        count = min(len(generated), len(real) // 2)
         stand_ins, rest = mixed[:count], mixed[count:]
     if stand_ins and len(stand_ins) + len(rest) < len(generated) + len(real):
         columns["same counts"] = score(draw_from(generated, len(stand_ins)), rest, features)
     columns["real"] = score(stand_ins, rest, features) if stand_ins else {}
     if real[0].lines is not None and stand_ins:
         columns["shuffled"] = score(shuffle_segments(stand_ins), rest)
-    for name, layouts in ("generated", generated), ("real", real):  # the real column: held-out layouts
-        columns[name] |= attempt({"nearest": lambda: nearest_training(layouts, train)})  # noqa: B023
+    # A training layout is at no distance from itself, so the yardstick for the copy check is the held-out ones.
+    columns["generated"] |= attempt("nearest", nearest_training, generated, train)
+    columns["real"] |= attempt("nearest", nearest_training, real, train)
     return columns
 
 
+def shuffle_elements(real: Layouts, rng: random.Random) -> list[data.Layout]:
+    """Real layouts as a task may see them: with no relations, and in no order. A file's order is often a hint."""
+    plain = [replace(a, relations=()) for a in real]
+    return [a.select(rng.sample(range(len(a)), len(a))) for a in plain]
+
+
 def tasks(real: Layouts) -> dict[str, list[data.Layout]]:
-    """Requests made from real layouts, shuffled so that a file's order is no hint. Completion keeps a quarter."""
-    rng = random.Random(0)
-    shuffled = [replace(a, relations=()).select(rng.sample(range(len(a)), len(a))) for a in real]
+    """The requests of each conditional task, made from real layouts. Completion keeps a quarter of the elements."""
+    shuffled = shuffle_elements(real, random.Random(0))
     quarters = [a.select(range(math.ceil(len(a) / 4))) for a in shuffled]
     kinds = ["labels", "sizes"] if real[0].lines is None else []  # segments have neither
     return {what: data.keep(shuffled, what) for what in kinds} | {"completion": quarters}
 
 
-def jitter(a: data.Layout, deviation: float, rng: np.random.Generator) -> data.Layout:
-    """A rough copy of a layout, to be tidied: each centre and size is off by about this share of the page."""
-    noise = rng.normal(0, deviation, a.boxes.shape)
-    noise[:, :2] -= noise[:, 2:] / 2  # it is the centre that moves, not the corner
-    return replace(a, boxes=a.boxes + noise * a.page)
-
-
 def twins(real: Layouts, train: Layouts) -> list[data.Layout]:
     """The yardstick for those tasks: for each real layout that has one, a training layout with the same labels."""
-    rng, others = random.Random(0), by_labels(train)
-    return [rng.choice(others[labels]) for labels, group in by_labels(real).items() if labels in others for _ in group]
+    rng, others, found = random.Random(0), by_labels(train), []
+    for labels, group in by_labels(real).items():
+        if labels in others:
+            found += [train[rng.choice(others[labels])] for _ in group]
+    return found
 
 
 def cautions(generated: Layouts, real: Layouts, train: Layouts) -> list[str]:
@@ -691,11 +726,13 @@ def table(title: str, columns: Table, names: dict[str, tuple[str, str, int]] = S
     rows = [[title, "better is", *columns]]
     for key, (name, better, digits) in names.items():
         if any(key in scores for scores in columns.values()):
-            rows.append([name, better, *(cell(scores.get(key), digits) for scores in columns.values())])
-    widths = np.char.str_len(rows).max(0) + 2
+            cells = [cell(scores.get(key), digits) for scores in columns.values()]
+            rows.append([name, better, *cells])
+    widths = np.char.str_len(rows).max(0) + 2  # of each column
     text = [""]
     for name, *cells in rows:
-        text.append(name.ljust(widths[0]) + "".join(map(str.rjust, cells, widths[1:])))
+        numbers = "".join(map(str.rjust, cells, widths[1:]))
+        text.append(name.ljust(widths[0]) + numbers)
     text.insert(2, "-" * widths.sum())
     return "\n".join(text + [f"({i}) {why}" for why, i in reasons.items()])
 
@@ -710,6 +747,25 @@ def as_json(columns: Table) -> str:
     return json.dumps(flat)
 
 
+def report(
+    out: Path, samples: Layouts, answers: dict[str, list[data.Layout]], real: Layouts, dataset: data.Dataset
+) -> None:
+    """Print a run's tables and write metrics.json: for free samples, and any `answers` to the `tasks` of `real`."""
+    held_out = draw_from(dataset.test or dataset.train, 12_000)
+    columns = compare(samples, held_out, dataset.train if dataset.test else ())
+    title = "Against held-out layouts" if dataset.test else "Against training layouts: too few to hold any out"
+    text = [table(title, columns), *cautions(samples, held_out, dataset.train)]
+    if answers:
+        given = {task: score(layouts, real) for task, layouts in answers.items()}
+        # DocSim pairs layouts by their position in the list, and not every real layout has a twin.
+        given["real twins"] = score(twins(real, dataset.train), real) | {"docsim": None}
+        text.append(table("Given part of a real layout", given))
+        columns |= given
+    data.write_bytes(out / "metrics.json", as_json(columns).encode())
+    data.say("\n".join(text))
+    data.say(f"\nThe pictures and metrics.json are in {out}. docs/metrics.md explains each row and column.")
+
+
 def main() -> None:
     parser = data.parser(__doc__)
     parser.add_argument("generated", type=Path, help="a layout file")
@@ -719,6 +775,7 @@ def main() -> None:
     parser.add_argument("--no-fid", action="store_true", help="the instant scores only")
     parser.add_argument("--json", action="store_true", help="print one flat JSON object instead of the table")
     args = parser.parse_args()
+
     generated = data.read(args.generated)
     train = data.read(args.train) if args.train else []
     if Path(args.reference).is_file():
@@ -732,9 +789,7 @@ def main() -> None:
         run = args.generated.with_name("model.pt")
         source = data.read_checkpoint(run).get("training", {}).get("source") if run.exists() else None
         if source == str(Path(args.reference).absolute()) and not train:
-            notes.append(
-                "The reference holds the model's training layouts, which flatters it (data.py writes the splits)."
-            )
+            notes.append("The reference holds the model's training layouts, which flatters it: see data.py's splits.")
     for source, layouts in (args.generated, generated), (args.reference, real):
         with data.optional():  # doubtful units get a warning, and are scored as they stand
             data.check_units(layouts, source)

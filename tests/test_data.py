@@ -233,6 +233,20 @@ def test_controlnet_image():
     assert image[:60].max() == image[68:].max() == image[:, 260:].max() == 0
 
 
+def test_controlnet_lines_have_no_gaps_and_stop_at_the_frame():
+    rng = np.random.default_rng(0)
+    for x0, y0, x1, y1 in rng.uniform(0, 64, (50, 4)):
+        y, x = data.render(data.Layout(["line"], None, 64, 64, lines=[[x0, y0, x1, y1]]), 64)[..., 0].nonzero()
+        assert set(x) == set(range(int(min(x0, x1)), int(max(x0, x1)) + 1))
+        assert set(y) == set(range(int(min(y0, y1)), int(max(y0, y1)) + 1))
+    assert not data.render(data.Layout(["line"], None, 64, 64, lines=[[-9, 5, -1, 60]])).any()
+
+
+def test_a_layout_has_a_shape_for_each_label():
+    with pytest.raises(data.Error, match="1 boxes but 2 labels"):
+        data.Layout(["a", "b"], [[1, 2, 3, 4]])
+
+
 def test_command_and_three_typed_layouts(command):
     save("my.jsonl", GOOD, GOOD | {"id": 2, "width": 400}, GOOD | {"id": "c", "labels": ["é", "é"]})
     assert "é 4, 標題 2" in command(data, "my.jsonl --out seen")

@@ -100,7 +100,7 @@ def test_ablations(command, stand_ins):
             script, *words = line.split()
             module = importlib.import_module("dolfin" if "/" in script else Path(script).stem)
             args = data.flags(None, module.Config).parse_args(words)
-            preset = module.PAPER if args.preset == "paper" else {}
+            preset = module.PRESETS[args.preset]
             settings.add((script, module.Config(**preset | data.settings(args, module.Config))))
         assert len(settings) == len(rows)  # every row is accepted, and differs from the others
     assert ablate.cell([1.0, 2.0, 3.0]) == "2.00 ± 1.00" and ablate.cell([0.25]) == "0.250"

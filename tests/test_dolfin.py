@@ -20,7 +20,7 @@ presets = pytest.mark.parametrize("preset", ["fast", "paper"])
 
 
 def build(module=dolfin, preset="fast", of=None, **changes):
-    cfg = module.Config(**(module.PAPER if preset == "paper" else {}) | {"width": 16, "heads": 2} | changes)
+    cfg = module.Config(**module.PRESETS[preset] | {"width": 16, "heads": 2} | changes)
     return (dolfin.Dolfin if module is dolfin else dolfin_ar.DolfinAR)(cfg, of or schema())
 
 
@@ -127,7 +127,7 @@ def test_counts_follow_the_data_the_page_and_what_is_given():
         (data.Layout([], None, 500, 500), [0, 60, 0, 20]),
         (data.Layout(["a"] * 4), [0, 0, 0, 0, 80]),
     ]:
-        assert dolfin.draw_counts(build(of=of), [request] * 80, luck).bincount().tolist() == expected
+        assert data.draw_counts([request] * 80, of, luck).bincount().tolist() == expected
 
 
 def test_segment_hints_keep_their_digits_at_the_lowest_noise():

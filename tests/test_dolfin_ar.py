@@ -13,7 +13,7 @@ N = 5
 
 @pytest.fixture(params=["fast", "paper"])
 def case(request, float32):
-    cfg = dolfin_ar.Config(**(dolfin_ar.PAPER if request.param == "paper" else {}) | {"width": 16, "heads": 2})
+    cfg = dolfin_ar.Config(**dolfin_ar.PRESETS[request.param] | {"width": 16, "heads": 2})
     x, noise = torch.randn(2, 3, N, 16, generator=torch.Generator().manual_seed(0))
     return shake(dolfin_ar.DolfinAR(cfg, schema(slots=N))), x, torch.tensor([20]), noise > 1.5, noise
 

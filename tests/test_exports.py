@@ -187,12 +187,11 @@ def test_no_command_writes_over_or_into_what_it_reads(name, command):
     Path("mine").mkdir()
     before = Path(save(f"mine/{name}", *pages())).read_bytes()
     lines = [(data, "mine"), (dolfin, "--dataset mine"), (dolfin_ar, "--dataset mine"), (ltnet, "--dataset mine")]
-    if name != "other.jsonl":
-        lines += [
-            (data, f"mine/{name}"),
-            (dolfin, f"sample --given mine/{name}"),
-            (ltnet, f"sample --given mine/{name}"),
-        ]
+    if name == "layouts.jsonl":
+        lines += [(data, f"mine/{name}")]
+    elif name != "other.jsonl":
+        lines += [(module, f"sample --given mine/{name}") for module in (dolfin, dolfin_ar, ltnet)]
+        lines += [(dolfin, f"--dataset mine/{name}")]
     for module, line in lines:
         with pytest.raises(data.Error, match="choose another --out"):
             command(module, f"{line} --out ./mine/../mine")
@@ -205,6 +204,12 @@ def test_splits_of_the_user_s_own_are_not_replaced(command):
     data.write("project/splits/test.jsonl", make("synthetic", 1))
     with pytest.raises(data.Error, match="did not write"):
         command(data, f"{save('a.jsonl', PAGE)} --out project")
+    command(data, f"{save('b.jsonl', *pages())} --out seen")
+    for source in "seen/splits", "seen/splits/train.jsonl":
+        with pytest.raises(data.Error, match="could replace"):
+            command(data, f"{source} --out seen")
+    command(data, "a.jsonl --out seen")  # its own earlier splits may go, and none is left over
+    assert [f.name for f in Path("seen/splits").iterdir()] == ["train.jsonl"]
 
 
 def test_other_keys_travel_with_their_elements():

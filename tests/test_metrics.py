@@ -196,7 +196,7 @@ def test_fidnet_has_the_published_shape_and_takes_such_weights():
     features = metrics.fid_features([a], Path("fid.pt"))
     with torch.no_grad():
         boxes = torch.tensor([[[0.6, 0.6, 0.2, 0.2], [0.3, 0.3, 0.4, 0.2]]])
-        expected = net(boxes, torch.tensor([[1, 4]]), torch.zeros(1, 2, dtype=torch.bool))
+        expected = net(boxes, torch.tensor([[1, 4]]))
     np.testing.assert_allclose(features([a, *make("synthetic", 1)])[0], expected[0], atol=1e-4)
     with pytest.raises(metrics.NotApplicable, match="labels"):
         features([unit([0, 0, 1, 1])])

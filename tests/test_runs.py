@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,13 @@ def test_earlier_runs_are_safe(train, command):
     )
     with pytest.raises(data.Error, match="weights only"):
         train(dolfin, "--resume --out small")
+
+
+def test_the_latest_run_is_the_one_that_was_saved_last():
+    for second, name in enumerate(["a[1]-10", "a[1]", "a[1]-2", "a[1]-sample", "a[1]_b", "a1"]):
+        data.write_bytes(f"runs/{name}/model.pt", b"")
+        os.utime(f"runs/{name}/model.pt", (second, second))
+    assert data.latest_folder("a[1]") == Path("runs/a[1]-2") and data.latest_folder("b") == Path("runs/b")
 
 
 def test_runs_that_start_together_never_share_a_folder(pages):
@@ -273,9 +281,8 @@ def test_a_long_sample_shows_progress_and_keeps_what_is_finished(command, monkey
     calls, sample, clock = itertools.count(), dolfin.sample, itertools.count(step=10)
     monkeypatch.setattr(dolfin, "affordable", lambda *_: 2)
     monkeypatch.setattr(data.time, "monotonic", lambda: next(clock))
-    monkeypatch.setattr(
-        dolfin, "sample", lambda *a: sample(*a) if next(calls) < 2 else signal.raise_signal(signal.SIGINT)
-    )
+    ctrl_c = partial(signal.default_int_handler, signal.SIGINT, None)
+    monkeypatch.setattr(dolfin, "sample", lambda *a: sample(*a) if next(calls) < 2 else ctrl_c())
     with pytest.raises(KeyboardInterrupt):
         command(dolfin, "sample -n 9 --out out --no-pictures")
     assert len(data.read("out/samples.jsonl")) == 4 and "2 of 9 layouts" in capsys.readouterr().err
@@ -391,7 +398,7 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(module, preset, monke
     monkeypatch.setattr(
         torch, "autocast", lambda *args, **kwargs: torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
     )
-    cfg = module.Config(**(module.PAPER if preset == "paper" else {}) | {"width": 16, "heads": 2})
+    cfg = module.Config(**module.PRESETS[preset] | {"width": 16, "heads": 2})
     network = {dolfin: dolfin.Dolfin, dolfin_ar: dolfin_ar.DolfinAR, ltnet: ltnet.LTNet}[module]
     model, layouts = network(cfg, schema(data.PUBLAYNET, 16)).to("meta"), make("synthetic", 2)
     batch = ltnet.to_graphs(layouts, model, True) if module is ltnet else data.to_rows(layouts, model.schema).to("meta")

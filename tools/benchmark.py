@@ -39,6 +39,7 @@ import dolfin  # noqa: E402
 import dolfin_ar  # noqa: E402
 import ltnet  # noqa: E402
 import metrics  # noqa: E402
+import table  # noqa: E402
 
 
 def row(*cells: object) -> None:
@@ -90,7 +91,7 @@ def measure_model(name: str, source: str, preset: str, settings: dict[str, Any])
     module = importlib.import_module(name)
     settings = {"minutes": 0.15} | settings
     with contextlib.redirect_stdout(None):
-        model, dataset = module.begin(source, (module.PAPER if preset == "paper" else {}) | settings, None, None)
+        model, dataset = module.begin(source, module.PRESETS[preset] | settings, None, None)
         module.fit(model, replace(dataset, val=[]), None, {})
     training = len(model.losses) * model.cfg.batch / (60 * model.cfg.minutes)
     many = 4096 if model.device.type == "cuda" else 2000 if model.cfg.width < 512 else 16
@@ -130,7 +131,7 @@ def requests(args: argparse.Namespace) -> None:
     tasks |= {f"Given {what}": {"requests": asked[what]} for what in ("labels", "sizes")}
     tasks["Completion"] = {"requests": asked["completion"], "complete": True}
     for deviation in 0.01, 0.1:
-        rough = [metrics.jitter(a, deviation, rng) for a in real]
+        rough = [table.jitter(a, deviation, rng) for a in real]
         tasks[f"Tidying, off by {deviation}"] = {"requests": rough, "roughness": deviation}
     if args.graphs:
         placer = ltnet.load(args.graphs)

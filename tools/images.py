@@ -49,7 +49,7 @@ def condition(a: data.Layout, side: int) -> dict[str, Any]:
         return {"image": pixels.permute(2, 0, 1)[None]}
     if not 0 < len(a) <= MOST_BOXES:
         raise data.Error(f"layout {a.id} has {len(a)} boxes, and GLIGEN takes from 1 to {MOST_BOXES}")
-    width, height = (8 * max(1, round(length / a.page.max() * side / 8)) for length in (a.width, a.height))
+    width, height = data.image_size(a, side)
     boxes = data.corners(a.boxes / a.page).clip(0, 1).tolist()
     return {"gligen_phrases": a.labels, "gligen_boxes": boxes, "width": width, "height": height}
 

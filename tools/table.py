@@ -29,17 +29,24 @@ import metrics
 KEYS = ["fid", "max_iou", "alignment", "overlap", "clean"]
 
 
+def jitter(a: data.Layout, deviation: float, rng: np.random.Generator) -> data.Layout:
+    """A rough copy of a layout, to be tidied: each centre and size is off by about this share of the page."""
+    noise = rng.normal(0, deviation, a.boxes.shape)
+    noise[:, :2] -= noise[:, 2:] / 2  # it is the centre that moves, not the corner
+    return a.with_shapes(a.boxes + noise * a.page)
+
+
 def tasks(real: list[data.Layout], count: int, seed: int) -> dict[str, dict[str, Any]]:
-    """For each task, what to ask of `generate`. Elements are shuffled, so that a file's order is no hint."""
+    """For each task, what to ask of `generate`."""
     rng, noise = random.Random(seed), np.random.default_rng(seed)
-    shuffled = [a.select(rng.sample(range(len(a)), len(a))) for a in real]
+    shuffled = metrics.shuffle_elements(real, rng)
     parts = [a.select(range(rng.randint(1, max(1, int(0.3 * (len(a) - 1)))))) for a in shuffled]
     return {
         "free": {"requests": count},
         "labels": {"requests": data.keep(shuffled, "labels")},
         "sizes": {"requests": data.keep(shuffled, "sizes")},
         "completion": {"requests": parts, "complete": True},
-        "tidying": {"requests": [metrics.jitter(a, 0.1, noise) for a in shuffled], "roughness": 0.1},
+        "tidying": {"requests": [jitter(a, 0.1, noise) for a in shuffled], "roughness": 0.1},
     }
 
 
@@ -79,7 +86,7 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--out", type=Path, help="folder for the results (default: a new one under runs/)")
     args = parser.parse_args()
-    data.check_out(args.out, args.dataset)
+    data.check_out(args.out, args.dataset, ["reference.jsonl"])
     written_by = data.read_checkpoint(args.checkpoint)["model"] if args.checkpoint else "dolfin"
     if not args.model and written_by not in ("dolfin", "dolfin_ar"):  # a file may not choose what code is run
         raise data.Error(f"that checkpoint is of {written_by}.py; if that is a copy of a Dolfin file, give --model")
