@@ -987,7 +987,7 @@ def on_page(a: Layout, schema: Schema) -> Layout:
 
 def asks(a: Layout) -> bool:
     """Does a request give anything beyond its page and its number of elements?"""
-    return any(a.labels) or not np.isnan(a.shapes).all()
+    return any(a.labels) or bool(a.relations) or not np.isnan(a.shapes).all()
 
 
 Requests = int | Layout | Sequence[Layout]

@@ -113,7 +113,8 @@ PRESETS = {"fast": {}, "paper": PAPER}
 # ---- 2. Tokens -------------------------------------------------------------------------------------------------------
 # An element is a 4 x 4 token (Section 2.1), which we keep flat. Diffusion treats all its entries alike, as real
 # numbers: that is the paper's idea. To append a number of your own, raise TOKEN and edit `to_rows`, `encode`, `decode`
-# and `from_rows`. Scale it to [-1, 1], where sampling clips it, and write NaN wherever a request does not give it.
+# and `from_rows`. A record's own keys are in `Layout.extra`. Scale the number to [-1, 1], where sampling clips it.
+# Write NaN where a request does not give it; in training every slot needs a number, so give an empty one 0.
 
 BOX = slice(0, 4)  # x, y, h, w; for a line segment, its two ends x0, y0, x1, y1 (Section 3.5)
 PAGE = slice(4, 8)  # the page's H, W, H, W
@@ -374,6 +375,7 @@ class DolfinAR(nn.Module):
         blocks = list(self.blocks)
         for block in blocks[: -cfg.causal_layers]:
             h = block(h, level, [])
+        # The questions start from here. The layout itself goes on only to leave its keys and values in the caches.
         questions, caches = h, []
         for block in blocks[-cfg.causal_layers :]:
             caches.append(list[Tensor]())
@@ -399,7 +401,8 @@ class DolfinAR(nn.Module):
         Departure: the paper updates the weights after each element. We add up the N losses and update once.
         """
         questions, level, caches = self.look(x_t, t, known)
-        before = F.pad(noise.where(~known, 0), (0, 0, 1, -1))
+        noise = noise.where(~known, 0)  # a given entry has none
+        before = F.pad(noise[:, :-1], (0, 0, 1, 0))  # zeros, noise_1, ..., noise_N-1
         return self.answer(questions, before, t, level, caches)  # (B, N, TOKEN)
 
 
@@ -502,10 +505,10 @@ def diffusion_loss(model: DolfinAR, network: Network, x0: Tensor, known: Tensor,
     loss = (output - target) ** 2  # Equation 3, for each entry: (B, N, TOKEN)
 
     label = (x0[..., CLASS] @ model.codes.T).argmax(-1)  # (B, N)
-    if cfg.focus:  # Departure: at low noise, all but a real element's box is settled, and its exact noise is no use
-        entry = torch.arange(TOKEN, device=x0.device)
-        is_box = (label[..., None] > 0) & (entry < BOX.stop)
-        loss = torch.where(is_box, loss, schedule.s[t] ** 2 * loss)
+    if cfg.focus:  # Departure: at low noise the page, the class and empty slots are settled. Their noise is no use
+        settled = (label[..., None] == 0).repeat(1, 1, TOKEN)
+        settled[..., PAGE] = settled[..., CLASS] = True
+        loss = torch.where(settled, schedule.s[t] ** 2 * loss, loss)
     return (loss * ~known).mean()
 
 
@@ -929,7 +932,8 @@ def stream(
     rng = torch.Generator(model.device).manual_seed(seed)
     for part in data.in_parts(asked, affordable(model, cfg)):
         results, short = list(part), np.full(len(part), math.inf)  # the best so far, and how far each is from usable
-        # Each length is a batch of its own, and many small batches are slow. So a few requests share their luck.
+        # To complete a request, a random number, its `luck`, picks how long it becomes. Each length is a batch of its
+        # own, and many tiny batches are slow. So a short list of requests shares five numbers, and each retry one.
         lucky = 5 if len(part) <= 100 and data.asks(part[0]) else len(part)
         for _ in range(cfg.tries):
             again = np.flatnonzero(short).tolist()

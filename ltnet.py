@@ -94,6 +94,9 @@ PAPER |= dict(pretrain=0.5, pretrain_lr=4e-4, finetune_lr=1e-5, lr=1e-4, weight_
 PRESETS = {"fast": {}, "paper": PAPER}
 
 # ---- 2. Graphs -------------------------------------------------------------------------------------------------------
+# To predict a number of your own for each object, add a field to `Graphs`, fill it from `Layout.extra` in `to_graphs`,
+# and shuffle it in `vary`. Give it a head, and a term in `box_loss` (a `Mixture` is for pairs of numbers). Last, write
+# it to each result's `extra` in `stream`, which otherwise holds just what the request had.
 
 PAD, MASK = 0, 1  # the first two words of a model's vocabulary; the classes follow, then the predicates
 WORD, OBJECT, SENTENCE, PART = range(4)  # what is known of each word: see to_words
@@ -137,14 +140,14 @@ def geometric(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
     """Sentences for scenes that state none (Section 4.1): each object takes a random partner, as subject or object."""
     if not model.knows_geometry:
         return g
-    which, swap = torch.rand(2, *g.labels.shape, generator=rng, device=model.device)
+    which, swap = torch.rand(2, *g.labels.shape, generator=rng, device=model.device)  # (B, N) each
     present = g.labels != PAD
     n = present.sum(1, keepdim=True)
     me = torch.arange(present.shape[1], device=model.device)
     partner = (me + 1 + (which * (n - 1)).long()) % n  # any other object
     s = torch.where(swap < 0.5, me, partner)
     o = torch.where(swap < 0.5, partner, me)
-    kind = metrics.relation(corner(pick(g.boxes, s)), corner(pick(g.boxes, o)))
+    kind = metrics.relation(corner(pick(g.boxes, s)), corner(pick(g.boxes, o)))  # what is true of their real boxes
     word = (model.rule == kind[..., None]).byte().argmax(-1)  # the word for that kind of relation
     drawn = torch.stack([s, word.where(present, PAD), o], -1)
     # A scene that states sentences keeps its own. Pad the two kinds to one length, to choose between them.
@@ -172,12 +175,13 @@ def vary(g: Graphs, model: "LTNet", rng: torch.Generator) -> Graphs:
     rank = rand(B, N) + (g.labels == PAD)
     stays = (rand(B, N) >= leave_out) | (rank == rank.amin(1, keepdim=True))
     labels = g.labels.where(stays, PAD)
+    # A sentence goes with either of its objects, or by its own bad luck.
     both_stay = (labels.gather(1, s) != PAD) & (labels.gather(1, o) != PAD)
     word = word.where(both_stay & (rand(B, T) >= leave_out), PAD)
     # Sorting random numbers shuffles. Adding 1 to those of the padding keeps it last.
     objects = (rank + (labels == PAD)).argsort(1)
     sentences = (rand(B, T) + (word == PAD)).argsort(1)
-    moved_to = objects.argsort(1)
+    moved_to = objects.argsort(1)  # the inverse shuffle: sentences must follow their objects
     triples = torch.stack([moved_to.gather(1, s), word, moved_to.gather(1, o)], -1)
     return Graphs(labels.gather(1, objects), pick(triples, sentences), pick(g.boxes, objects))
 
@@ -201,7 +205,7 @@ def to_words(g: Graphs) -> Tensor:
     obj = torch.stack([s + 1, torch.zeros_like(s), o + 1], -1)
     part = torch.ones_like(word).cumsum(-1)
     said = torch.stack([word, obj, sentence[..., None].expand_as(word), part], -1)  # (B, T, 3, 4)
-    said = said.where(predicate[..., None, None] != PAD, 0)
+    said = said.where(predicate[..., None, None] != PAD, 0)  # a padding sentence is all padding
     return torch.cat([roll_call, said.flatten(1, 2)], 1)
 
 
@@ -209,9 +213,11 @@ def mask_words(words: Tensor, N: int, chosen: Tensor, hide_ids: Tensor) -> Tenso
     """Hide the `chosen` words, (B, L), and for those in `hide_ids`, their object and part IDs too."""
     word, obj, sentence, part = words.unbind(-1)
     # A word that keeps its object ID could be looked up in the roll call, so it is hidden there as well.
-    same_object = obj[:, :, None] == obj[:, None, :N]  # (B, L, N)
-    listed = (same_object & (chosen & ~hide_ids)[..., None]).any(1)
-    word = word.masked_fill(chosen | F.pad(listed, (0, words.shape[1] - N)), MASK)
+    keeps_id = chosen & ~hide_ids
+    same_object = obj[:, :, None] == obj[:, None, :N]  # (B, L, N) does this word name that object?
+    gives_away = (same_object & keeps_id[..., None]).any(1)  # (B, N)
+    word = word.masked_fill(chosen, MASK)
+    word[:, :N].masked_fill_(gives_away, MASK)
     obj, part = (ids.masked_fill(chosen & hide_ids, 0) for ids in (obj, part))
     return torch.stack([word, obj, sentence, part], -1)
 
@@ -343,8 +349,9 @@ class LTNet(nn.Module):
         self.encoder = nn.ModuleList(Layer(cfg) for _ in range(cfg.layers))
         self.norm = nn.LayerNorm(D)
         self.guess = nn.ModuleList(nn.Linear(D, sizes[i]) for i in (WORD, OBJECT, PART))
+        # How strongly each head is drawn to words of the same object, and of the same sentence: see `read`.
         odd = torch.arange(cfg.heads)[:, None, None] % 2
-        self.link = nn.Parameter(4.0 * torch.stack([odd, 1 - odd]))  # (2, heads, 1, 1): see `read`
+        self.link = nn.Parameter(4.0 * torch.stack([odd, 1 - odd]))  # (2, heads, 1, 1) at first, each to one of them
 
         # The generator (Section 3.3): a one-layer decoder over the boxes so far, and the heads of the mixtures.
         def head(inputs: int) -> nn.Module:  # Departure: with `links`, it has a hidden layer
@@ -390,7 +397,7 @@ class LTNet(nn.Module):
 
     def context(self, g: Graphs, f: Tensor, boxes: Tensor) -> Tensor:
         """c_i = [f_i, the whole graph's f, what the boxes before i tell] (Appendix A.1): (B, n, 3D) for n boxes."""
-        n, boxes = boxes.shape[1], 4 * boxes - 2  # boxes enter every layer at about unit size
+        n, boxes = boxes.shape[1], 4 * boxes - 2  # from [0, 1] to about unit size, as a layer likes its inputs
         said = (g.triples[..., 1] != PAD).repeat_interleave(3, 1)
         present = torch.cat([g.labels != PAD, said], 1)  # (B, L)
         summary = (f + unless(present)[..., None]).amax(1, keepdim=True)  # (B, 1, D) max pooling
@@ -412,7 +419,9 @@ class LTNet(nn.Module):
         n, N = boxes.shape[1], g.labels.shape[1]
         s, predicate, o = g.triples.unbind(-1)
         f_subject, f_relation, f_object = f[:, N:].unflatten(1, (-1, 3)).unbind(2)  # (B, T, D) each
-        box = 2 * pick(boxes, torch.minimum(s, o).clamp(max=n - 1))  # (B, T, 4); past n, nobody is listening yet
+        # While sampling, only n boxes exist. A sentence between later objects takes any box: its message goes nowhere.
+        earlier = torch.minimum(s, o).clamp(max=n - 1)
+        box = 2 * pick(boxes, earlier)  # (B, T, 4) amplified, to be heard among the features
         to_subject = (s > o)[..., None]  # a box means the opposite to each role, so each has its own four inputs
         news = [f_relation, torch.where(to_subject, f_subject, f_object), box * to_subject, box * ~to_subject]
         is_news = (predicate != PAD) & (s != o)
@@ -427,9 +436,10 @@ class LTNet(nn.Module):
 
     def disparities(self, g: Graphs, f: Tensor, c: Tensor) -> Mixture:
         """A relation's word has no box: it predicts subject's centre - object's centre, before either is placed."""
-        f_relation = f[:, g.labels.shape[1] + 1 :: 3]
-        earlier = g.triples[..., ::2].amin(-1)
-        so_far = pick(c, earlier)[..., self.cfg.width :]  # (B, T, 2D) that object's context, without its own word
+        s, _, o = g.triples.unbind(-1)
+        f_relation = f[:, g.labels.shape[1] + 1 :: 3]  # (B, T, D) past the roll call, each sentence's middle word
+        so_far = pick(c, torch.minimum(s, o))  # the context of the earlier of its two objects...
+        so_far = so_far[..., self.cfg.width :]  # (B, T, 2D) ...without that object's own word
         mixture = Mixture(self.disparity(torch.cat([f_relation, so_far], -1)))
         mixture.mu = mixture.mu - 0.5  # a place lies around the page's middle, but an offset around 0
         return mixture
@@ -455,6 +465,7 @@ class LTNet(nn.Module):
 
 
 def mean_where(values: Tensor, mask: Tensor) -> Tensor:
+    """values[mask].mean(), without the indexing, whose unknown size would make the host wait for a GPU."""
     return (values * mask).sum() / mask.sum().clamp(min=1)
 
 
@@ -491,9 +502,9 @@ def box_loss(model: LTNet, g: Graphs, f: Tensor) -> Tensor:
     objects, sentences = g.labels != PAD, predicate != PAD
     centre, size = g.boxes.chunk(2, -1)
     c = model.context(g, f, g.boxes)
-    xy = Mixture(model.xy(c))
-    wh = model.size_given(c, centre)
-    apart = model.disparities(g, f, c)
+    xy = Mixture(model.xy(c))  # for each object: where its centre may be...
+    wh = model.size_given(c, centre)  # ...and how large it may be, there
+    apart = model.disparities(g, f, c)  # for each sentence: how far its subject may lie from its object
 
     def surprise(mixture: Mixture, truth: Tensor, mask: Tensor) -> Tensor:  # Equations 3 and 4:  -ln p(truth) / K + KL
         kl = cfg.kl_weight * mixture.kl(cfg.kl_unit)
@@ -1047,7 +1058,7 @@ def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
     seed, labels = model.cfg.seed, model.schema.labels
     train = with_relations(model, metrics.draw_from(dataset.train, 5000))
     real = with_relations(model, metrics.draw_from(dataset.test, 5000)) if dataset.test else train
-    asked = [replace(a, boxes=None) for a in real]
+    asked = [replace(a, boxes=None, extra={}) for a in real]  # other keys might give the answer away
     data.say(f"Laying out {len(real):,} graphs")
     made = {"generated": data.write_samples(out, stream(model, asked, seed))}
     with data.optional():

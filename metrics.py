@@ -679,8 +679,8 @@ def compare(generated: Layouts, real: Layouts, train: Layouts = (), features: Fe
 
 
 def shuffle_elements(real: Layouts, rng: random.Random) -> list[data.Layout]:
-    """Real layouts as a task may see them: with no relations, and in no order. A file's order is often a hint."""
-    plain = [replace(a, relations=()) for a in real]
+    """Real layouts as a task may see them. Their order, relations and other keys might give the answer away."""
+    plain = [replace(a, relations=(), extra={}) for a in real]
     return [a.select(rng.sample(range(len(a)), len(a))) for a in plain]
 
 

@@ -155,6 +155,24 @@ def test_contacts_by_hand(box, moves):
     assert (found.sign() * found.abs().expm1()).tolist() == pytest.approx(moves, abs=1e-3)
 
 
+@both
+def test_the_focused_loss_counts_an_appended_number_like_a_box(module, monkeypatch):
+    monkeypatch.setattr(module, "TOKEN", 17)
+    model = build(module)
+    x0 = torch.cat([torch.zeros(100, 1, 8), model.codes[1].expand(100, 1, 8), torch.zeros(100, 1, 1)], -1)
+
+    def loss_when_off_by_one_at(entry):
+        def network(x_t, t, *_):
+            output = module.right_answer(model, x0, (x_t - model.schedule.a[t] * x0) / model.schedule.s[t], t)
+            output[..., entry] += 1
+            return dolfin.Answer(output, None, None, None) if module is dolfin else output
+
+        return 17 * module.diffusion_loss(model, network, x0, x0.isnan(), torch.Generator().manual_seed(0)).item()
+
+    faded = model.schedule.s[1:].square().mean().item()
+    assert [loss_when_off_by_one_at(i) for i in (0, 4, 8, 16)] == pytest.approx([1, faded, faded, 1], rel=1e-3)
+
+
 @pytest.mark.parametrize("blend", [-1.0, 1.0])
 def test_paper_loss_of_a_perfect_network_is_its_variance_mismatch(blend):
     model, x0 = build(preset="paper"), torch.rand(100, 4, 16)

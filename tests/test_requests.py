@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ROOT, make, save, schema, shake
+from conftest import ROOT, SMALL, make, save, schema, shake
 
 import data
 import dolfin
@@ -116,6 +116,14 @@ def test_only_what_a_layout_has_can_be_kept():
     assert list(metrics.tasks(rooms)) == ["completion"]
 
 
+def test_a_scored_task_is_told_nothing_more_than_its_name_says():
+    real = [replace(a, relations=[(0, "above", 1)], extra={"tall": a.boxes[:, 3].tolist()}) for a in make("scenes", 9)]
+    assert not any(a.extra or a.relations for requests in metrics.tasks(real).values() for a in requests)
+    model = ltnet.train(real, **SMALL)
+    ltnet.evaluate(model, data.load(real), Path("out"))
+    assert not any(a.extra for a in data.read("out/samples.jsonl"))
+
+
 def test_every_real_page_is_a_valid_request(shared):
     pages = [a for a in data.read(shared / "data/publaynet/pages.jsonl") if len(a) <= 16]
     assert len(data.check_requests(data.keep(pages, "sizes"), dolfin.load().schema)) == 10_371
@@ -126,9 +134,10 @@ def test_a_given_box_may_bleed_a_little(ask):
     assert result.boxes[0].tolist() == [-3, -3, 618, 200]
 
 
-def test_relations_are_kept_and_checked(ask):
+@pytest.mark.parametrize("labels", [["figure", "text"], [None, None]])
+def test_relations_are_kept_and_checked(ask, labels):
     impossible = [[0, "above", 1], [1, "above", 0]]
-    [result], printed = ask("", LETTER | {"labels": ["figure", "text"], "relations": impossible})
+    [result], printed = ask("", LETTER | {"labels": labels, "relations": impossible})
     assert json.loads(json.dumps(result.relations)) == impossible
     assert "1 of 1 results still" in printed and "layout 1 does not satisfy: " in printed
 
