@@ -80,12 +80,14 @@ class Layout:
     origin: str = ""  # the file and line of a request, for messages
 
     def __post_init__(self) -> None:
-        """Shapes may be given as lists, with None for a number, a whole shape or all of them. They become an array."""
+        """However they were given, labels become text, the page floats and the shapes an array. None becomes NaN."""
+        self.labels = [None if label is None else str(label) for label in self.labels]
+        self.width, self.height = self.page[:2].tolist()
         kind = "boxes" if self.lines is None else "lines"
         rows = [None] * len(self) if self.shapes is None else self.shapes
-        if isinstance(rows, list):
+        if isinstance(rows, list):  # None may stand for one number, for a whole shape, or for all of them
             rows = [[None] * 4 if row is None else row for row in rows]
-        array = np.asarray(rows, float).reshape(-1, 4)  # None becomes NaN
+        array = np.asarray(rows, float).reshape(-1, 4)
         if len(array) != len(self):
             raise Error(f"{len(array)} {kind} but {len(self)} labels")
         setattr(self, kind, array)
@@ -172,7 +174,7 @@ def numbered(labels: list[str]) -> list[str]:
 
 # ---- 2. Files --------------------------------------------------------------------------------------------------------
 # Each format is first turned into records, the dicts of our own layout file, and `parse` alone checks those.
-# (LayoutDM's .pt holds arrays, and skips that.) Reading changes nothing: cleaning is section 4's job.
+# Reading changes nothing: cleaning is section 4's job.
 
 FORMATS = "the formats read are JSON Lines (or a JSON list) of layouts, COCO JSON and LayoutDM's .pt"
 KEYS = {"id", "width", "height", "boxes", "labels", "lines", "relations"}
@@ -332,7 +334,7 @@ def load_tensors(path: Path, stand_ins: Sequence[Any] = ()) -> Any:
             raise Error(f"{path}: cut short, damaged, or not the kind of .pt file that is needed here") from None
 
 
-def read_layoutdm(path: Path) -> list[Layout]:
+def layoutdm_file(path: Path) -> Iterator[tuple[str, Any]]:
     """LayoutDM's .pt pickles torch_geometric objects. Empty classes under their names receive the fields."""
     pickled = ["data.Data", "data.DataEdgeAttr", "data.DataTensorAttr", "storage.GlobalStorage"]
     classes = [(type(name, (), {}), f"torch_geometric.data.{name}") for name in pickled]
@@ -343,22 +345,18 @@ def read_layoutdm(path: Path) -> list[Layout]:
         store = loaded[0]._store._mapping  # "x": (E, 4) boxes; "y": (E,) classes; "attr": lists, by page
         attr = store["attr"]
         # The file has no class names. Two sets are known by the names of their pages; any other keeps its numbers.
-        labels = [str(number) for number in store["y"].tolist()]
+        labels = store["y"].tolist()
         for pattern, names in (r"PMC\d+_\d+\.jpg", PUBLAYNET), (r"(semantic_annotations/)?\d+\.json", RICO):
             if re.fullmatch(pattern, str(attr["name"][0])):
-                labels = [names[int(number)] for number in labels]
+                labels = [names[number] for number in labels]
         xywh = store["x"].double().numpy()
         xywh[:, :2] -= xywh[:, 2:] / 2  # it stores centres, in fractions of the page
-        pages = np.array([attr["width"], attr["height"]], float).T.tolist()
-        if not np.isfinite(xywh).all() or not np.min(pages) > 0:
-            raise Error("it holds NaN or a page of no size")
+        pages = np.transpose([attr["width"], attr["height"]]).tolist()
         # All pages' elements are in one table, and the slices say where each page's begin.
         spans = itertools.pairwise(loaded[1]["x"].tolist())
-        layouts = []
         for (i, j), (w, h), name in zip(spans, pages, attr["name"], strict=True):
-            boxes = xywh[i:j] * (w, h, w, h)
-            layouts.append(Layout(labels[i:j], boxes, w, h, str(name)))
-        return layouts
+            boxes = (xywh[i:j] * (w, h, w, h)).tolist()
+            yield f"page {name}", dict(id=name, width=w, height=h, boxes=boxes, labels=labels[i:j])
 
 
 @contextmanager
@@ -379,11 +377,9 @@ def read(path: str | Path, request: bool = False) -> list[Layout]:
     path = Path(path).expanduser()
     if not path.is_file():
         raise Error(f"{path}: no such file")
-    if path.suffix.lower() == ".pt":
-        return read_layoutdm(path)
-    records = json_file(path) if path.suffix.lower() == ".json" else json_lines(path)
+    reader = {".json": json_file, ".pt": layoutdm_file}.get(path.suffix.lower(), json_lines)
     layouts: list[Layout] = []
-    for where, record in records:
+    for where, record in reader(path):
         with at(f"{path}, {where}"):
             a = parse(json.loads(record.decode()) if isinstance(record, bytes) else record, request)
             if layouts and (a.lines is None) != (layouts[0].lines is None):
@@ -425,7 +421,8 @@ def write(path: str | Path, layouts: Sequence[Layout]) -> None:
         record |= {"boxes": shapes, "labels": a.labels} if a.lines is None else {"lines": shapes}
         if a.relations:
             record["relations"] = a.relations
-        text.append(json.dumps(record | a.extra, ensure_ascii=False) + "\n")
+        line = json.dumps(record | a.extra, ensure_ascii=False, default=lambda array: array.tolist())  # or a tensor
+        text.append(line + "\n")
     write_bytes(path, "".join(text).encode("utf-8", "backslashreplace"))
 
 
@@ -626,11 +623,11 @@ def fetch(source: str | Path) -> tuple[str, Splits]:
 
 
 def as_if_read(layouts: Sequence[Layout]) -> list[Layout]:
-    """Layouts from Python, held to what `read` makes sure of: nothing is left open, and ids and labels are text."""
+    """Layouts from Python, held to what `read` makes sure of: nothing is left open, and each has an id."""
     whole = np.isfinite(flatten(layouts)[0]).all() and all(None not in a.labels for a in layouts)
     if not layouts or not whole:
         raise Error("training needs whole layouts: each with its width, height, labels and boxes")
-    return [replace(a, id=str(a.id or i), labels=list(map(str, a.labels))) for i, a in enumerate(layouts, 1)]
+    return [replace(a, id=str(a.id or i)) for i, a in enumerate(layouts, 1)]
 
 
 def check_scale(layouts: Sequence[Layout], source: object) -> None:
@@ -695,7 +692,7 @@ def drop_unfit(layouts: list[Layout], fewest: int, most: int, relations: int, co
 
 def signature(a: Layout) -> int:
     """A number that copies of a layout share, whatever their ids and the order of their elements."""
-    elements = np.ascontiguousarray(a.shapes).view("V32").ravel().tolist()  # each element's four numbers, as bytes
+    elements = map(np.ndarray.tobytes, a.shapes)  # each one's four numbers
     return hash(frozenset(zip(a.labels, elements, strict=True)))
 
 
@@ -788,14 +785,14 @@ def summarise(name: str, parts: Splits, slots: int, notes: list[str]) -> Schema:
     if len(labels) > MAX_CLASSES:
         raise Error(f"{name}: {len(labels):,} classes; the limit is {MAX_CLASSES}")
     predicates = spellings((p for a in kept for _, p, _ in a.relations), notes)
-    sizes = [(float(a.width), float(a.height)) for a in kept]
+    sizes = [(a.width, a.height) for a in kept]
     least, greatest = np.percentile(sizes, [0, 100], axis=0).tolist()
     pages = [least, list(statistics.mode(sizes)), greatest]
     slots = slots or max(map(len, kept))
     schema = Schema(name, labels, predicates, slots, kept[0].lines is not None, pages)
     # Page sizes and lengths, which samples are drawn from. 20,000 layouts give their shares well enough.
     some = parts["train"][:: len(parts["train"]) // 20_000 + 1]
-    frames = Counter((float(a.width), float(a.height), len(a)) for a in some)
+    frames = Counter((a.width, a.height, len(a)) for a in some)
     schema.frames = [[*frame, count] for frame, count in frames.items()]
     schema.smallest = flatten(kept)[0][:, 2:].min(0).tolist()
     return schema
@@ -908,7 +905,7 @@ def draw_counts(requests: Sequence[Layout], schema: Schema, luck: Tensor) -> Ten
     luck = luck.cpu()[torch.arange(len(requests)) % len(luck)]
     have = torch.tensor([len(a) for a in requests])
     width, height, count, how_many = torch.tensor(schema.frames).T  # (F,) each page size and length in the data
-    shape = torch.tensor([[float(a.width / a.height)] for a in requests])
+    shape = torch.tensor([[a.width / a.height] for a in requests])
     unlike = (shape * height / width).log().abs().nan_to_num()  # (B, F); 0 if the request has no page
     too_short = count < have[:, None]
     chance = (how_many.log() - 20 * unlike - 1e3 * too_short).softmax(-1)

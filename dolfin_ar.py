@@ -250,8 +250,6 @@ class Schedule(nn.Module):
 
 def modulate(h: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """Adaptive layer norm: normalise, then scale and shift by amounts that depend on the noise level."""
-    if len(shift) == 1:  # in sampling the whole batch is at one level, and the norm can do all three in one pass
-        return F.layer_norm(h, h.shape[-1:], 1 + scale.flatten(), shift.flatten())
     return torch.addcmul(shift, F.layer_norm(h, h.shape[-1:]), 1 + scale)
 
 
@@ -1034,8 +1032,8 @@ def evaluate(model: DolfinAR, dataset: data.Dataset, out: Path) -> None:
     metrics.report(out, samples, answers, real, dataset)
 
 
-def train_command(words: Sequence[str]) -> None:
-    args = data.flags(__doc__, Config).parse_args(words)
+def train_command() -> None:
+    args = data.flags(__doc__, Config).parse_args()
     settings = PRESETS[args.preset] | data.settings(args, Config)
     name = data.run_name(NAME, args.dataset or "synthetic")
     if args.resume:
@@ -1052,10 +1050,10 @@ def train_command(words: Sequence[str]) -> None:
         evaluate(model, dataset, out)
 
 
-def sample_command(words: Sequence[str]) -> None:
+def sample_command() -> None:
     parser = data.flags(__doc__, Config, SAMPLING)
     data.add_request_flags(parser)
-    args = parser.parse_args(words)
+    args = parser.parse_args(sys.argv[2:])
     data.check_out(args.out, args.given)
     model = load(args.checkpoint, args.device)
     how = data.settings(args, Config)  # the seed, and any SAMPLING flags
@@ -1073,9 +1071,9 @@ def sample_command(words: Sequence[str]) -> None:
 
 def main() -> None:
     if sys.argv[1:2] == ["sample"]:
-        sample_command(sys.argv[2:])
+        sample_command()
     else:
-        train_command(sys.argv[1:])
+        train_command()
 
 
 def cli() -> None:

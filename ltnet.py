@@ -901,7 +901,7 @@ def describe(a: data.Layout) -> str:
 @torch.no_grad()
 def fill_in(model: LTNet, a: data.Layout) -> data.Layout:
     """Replace each [MASK] in turn by its likeliest word (Figure 5b), and print the top five."""
-    a = replace(a, labels=list(a.labels))
+    a = replace(a)  # a copy
 
     def likeliest(place: int, start: int, stop: int) -> str:
         f = model.read(to_words(to_graphs([a], model)))[0, place]
@@ -1096,8 +1096,8 @@ def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
 # ---- 11. The command line --------------------------------------------------------------------------------------------
 
 
-def train_command(words: Sequence[str]) -> None:
-    args = data.flags(__doc__, Config).parse_args(words)
+def train_command() -> None:
+    args = data.flags(__doc__, Config).parse_args()
     settings = PRESETS[args.preset] | data.settings(args, Config)
     name = data.run_name(NAME, args.dataset or "scenes")
     if args.resume:
@@ -1115,10 +1115,10 @@ def train_command(words: Sequence[str]) -> None:
         evaluate(model, dataset, out)
 
 
-def sample_command(words: Sequence[str]) -> None:
+def sample_command() -> None:
     parser = data.flags(__doc__, Config, SAMPLING)
     parser.add_argument("--graph", help='a scene in plain words, like "a person is left of two dogs"')
-    args = parser.parse_args(words)
+    args = parser.parse_args(sys.argv[2:])
     if (args.graph is None) == (args.given is None):
         raise data.Error('give either --graph "person left of dog" or --given FILE')
     data.check_out(args.out, args.given)
@@ -1145,9 +1145,9 @@ def sample_command(words: Sequence[str]) -> None:
 
 def main() -> None:
     if sys.argv[1:2] == ["sample"]:
-        sample_command(sys.argv[2:])
+        sample_command()
     else:
-        train_command(sys.argv[1:])
+        train_command()
 
 
 def cli() -> None:

@@ -534,7 +534,7 @@ def check_relations(layouts: Layouts) -> list[tuple[int, tuple[int, str, int], b
     stated, pairs = [], []
     for i, a in enumerate(layouts):
         for s, predicate, o in a.relations:
-            if data.fold(predicate) in data.RELATIONS:  # no rule can check "rides"
+            if data.fold(predicate) in data.RELATIONS and a.lines is None:  # no rule checks "rides", or segments
                 stated.append((i, (s, predicate, o)))
                 pairs.append(a.boxes[[s, o]] / a.page)
     subjects, objects = torch.from_numpy(np.reshape(pairs, (-1, 2, 4))).unbind(1)
@@ -659,7 +659,7 @@ def compare(generated: Layouts, real: Layouts, train: Layouts = (), features: Fe
     Most scores move with the counts. If there are not enough training layouts to stand in, part of the reference
     does, against the rest; a further column then scores the generated layouts at those smaller counts.
     """
-    if (generated[0].lines is None) != (real[0].lines is None):
+    if len({side[0].lines is None for side in (generated, real, train) if side}) > 1:
         raise data.Error("one set holds boxes and the other line segments")
     columns = {"generated": score(generated, real, features)}
     stand_ins, rest = draw_from(train, len(generated)), real

@@ -242,6 +242,17 @@ def test_controlnet_lines_have_no_gaps_and_stop_at_the_frame():
     assert not data.render(data.Layout(["line"], None, 64, 64, lines=[[-9, 5, -1, 60]])).any()
 
 
+@pytest.mark.parametrize("labels", [[0, 7], (0, "7"), np.array([0, 7]), np.array(["0", "7"])])
+def test_a_layout_made_of_numpy_s_numbers_is_like_one_from_a_file(labels):
+    boxes, extra = np.float32([[1, 2, 3, 4], [5, 6, 7, 8]]), {"depth": torch.tensor([0.5, 1])}
+    a = data.Layout(labels, boxes, np.float32(20.5), np.int64(30), "a", [(np.int64(0), "on", 1)], extra=extra)
+    expected = {"id": "a", "width": 20.5, "height": 30, "boxes": boxes.tolist(), "labels": ["0", "7"]}
+    assert records([a]) == [expected | {"relations": [[0, "on", 1]], "depth": [0.5, 1]}]
+    assert [text.get_text() for text in data.draw(a).legends[0].get_texts()] == ["0", "7"]
+    assert data.to_rows([a], schema(["7", "0"]))[0, :, data.LABEL].tolist() == [2, 1, 0, 0]
+    assert np.isnan(data.Layout(labels, None, None, None).page).all()
+
+
 def test_a_layout_has_a_shape_for_each_label():
     with pytest.raises(data.Error, match="1 boxes but 2 labels"):
         data.Layout(["a", "b"], [[1, 2, 3, 4]])

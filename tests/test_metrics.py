@@ -155,6 +155,7 @@ def test_relation_rule_against_angles():
         assert data.RELATIONS[found] == ("surrounding" if min(margins) > 0 else "inside" if max(margins) < 0 else side)
     a = unit([0, 0, 0.1, 0.1], [0.5, 0, 0.1, 0.1], relations=[(0, "Left of", 1), (0, "inside", 1), (0, "rides", 1)])
     assert (metrics.relation_accuracy([a]), metrics.relation_accuracy([a], data.RELATIONS[:4])) == (0.5, 1)
+    assert not metrics.check_relations([replace(drawing([0, 0, 1, 0], [0, 1, 1, 1]), relations=[(0, "above", 1)])])
 
 
 def test_copies_and_collapse_are_caught():
@@ -219,5 +220,6 @@ def test_command(command, pages):
     data.write("rooms.jsonl", make("rooms", 30))
     scores = json.loads(command(metrics, "rooms.jsonl --reference rooms.jsonl --json"))
     assert scores["difference"] == pytest.approx(0) and 0 < scores["real_difference"] < scores["shuffled_difference"]
-    with pytest.raises(data.Error, match="one set holds boxes"):
-        command(metrics, f"rooms.jsonl --reference {pages}")
+    for sets in ("rooms.jsonl", pages, pages), (pages, pages, "rooms.jsonl"), ("rooms.jsonl", "rooms.jsonl", pages):
+        with pytest.raises(data.Error, match="one set holds boxes"):
+            command(metrics, "{} --reference {} --train {}".format(*sets))
