@@ -140,7 +140,7 @@ def flatten(layouts: Sequence[Layout]) -> tuple[np.ndarray, np.ndarray]:
 
 def corners(xywh: np.ndarray) -> np.ndarray:
     """(E, 4) x, y, w, h -> left, top, right, bottom."""
-    start, size = np.hsplit(xywh, 2)
+    start, size = xywh[:, :2], xywh[:, 2:]
     return np.hstack([start, start + size])
 
 

@@ -211,6 +211,10 @@ def by_labels(layouts: Layouts) -> dict[tuple[str, ...], list[int]]:
 
 def max_iou(generated: Layouts, real: Layouts) -> tuple[float, int]:
     """Pair up layouts that have the same labels, then their boxes, for the most IoU: (the mean, how many pairs)."""
+
+    def of_class(table: np.ndarray, number: int) -> np.ndarray:  # copied into row order, in which numpy is faster
+        return table[:4, table[4] == number].copy()
+
     ours, theirs = by_labels(generated), by_labels(real)
     names: dict[str, int] = {}
     total, pairs = 0.0, 0
@@ -221,8 +225,8 @@ def max_iou(generated: Layouts, real: Layouts) -> tuple[float, int]:
             raise NotApplicable("so many layouts share one list of labels that over 5 billion boxes would be compared")
         cost = np.zeros((left.shape[1], right.shape[1]))  # (P, Q) minus the IoUs of each pair's best matching
         for label, n in Counter(labels).items():  # boxes match only within a label, so each label is solved alone
-            a = left[:4, left[4] == names[label]].reshape(4, -1, 1, n, 1)
-            b = right[:4, right[4] == names[label]].reshape(4, 1, -1, 1, n)
+            a = of_class(left, names[label]).reshape(4, -1, 1, n, 1)
+            b = of_class(right, names[label]).reshape(4, 1, -1, 1, n)
             for rows in chunks(range(len(cost)), b[0].size * n):
                 scores = iou(a[:, rows], b)  # (rows, Q, n, n)
                 cost[rows] += cheapest(-scores.reshape(-1, n, n)).reshape(len(rows), -1)
