@@ -15,7 +15,6 @@ Shapes: B layouts, n elements in one of them, E elements in all of them together
 import argparse
 import codecs
 import gc
-import glob
 import hashlib
 import io
 import itertools
@@ -63,9 +62,13 @@ class Error(ValueError):
     """A problem that the user can mend. Commands print it as one line, with no traceback."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # two layouts are equal only if they are one object, so a layout can be a dict's key
 class Layout:
-    """One page, in pixels from the top left. In a request to a model, None (or NaN) means "you choose"."""
+    """One page, in pixels from the top left. In a request to a model, None (or NaN) means "you choose".
+
+    Layout(["title", "text"], [[50, 40, 500, 30], [50, 90, 240, 600]], 612, 792)      a whole page
+    Layout(["title", None], [[None, None, 500, 30], None])                            a title of this size, and one more
+    """
 
     labels: list[Any]  # (n,) class names; every segment is called "line"
     boxes: Any = None  # (n, 4) x, y, w, h
@@ -81,7 +84,7 @@ class Layout:
 
     def __post_init__(self) -> None:
         """However they were given, labels become text, the page floats and the shapes an array. None becomes NaN."""
-        self.labels = [None if label is None else str(label) for label in self.labels]
+        self.labels = [None if label in (None, "") else str(label) for label in self.labels]
         self.width, self.height = self.page[:2].tolist()
         kind = "boxes" if self.lines is None else "lines"
         rows = [None] * len(self) if self.shapes is None else self.shapes
@@ -161,10 +164,12 @@ def fold(name: str) -> str:
 def find(names: Iterable[str], known: Sequence[str], what: str = "label") -> list[int]:
     """The index of each name among the known ones; for one that is not there, an error that lists them."""
     table = {fold(name): i for i, name in enumerate(known)}
-    try:
-        return [table[fold(name)] for name in names]
-    except KeyError as name:
-        raise Error(f"unknown {what} {name}; the model knows: {', '.join(known)}") from None
+    found = []
+    for name in names:
+        if fold(name) not in table:
+            raise Error(f"unknown {what} {name!r}; the model knows: {', '.join(known)}")
+        found.append(table[fold(name)])
+    return found
 
 
 def numbered(labels: list[str]) -> list[str]:
@@ -189,13 +194,16 @@ RICO = (  # like PUBLAYNET, in the order that the field's files and FID networks
 
 @contextmanager
 def at(where: object) -> Iterator[None]:
-    """Whatever is wrong with the input that is read inside becomes one error, which says where."""
+    """Whatever is wrong with the input that is read inside becomes one error, which says where.
+
+    So a reader can be written for sound input: a missing key or a wrong type is caught here, and not at each use.
+    """
     try:
         yield
     except UnicodeDecodeError:
         raise Error(f"{where}: this is not UTF-8 text; {FORMATS}") from None
     except json.JSONDecodeError as e:
-        line = f"line {e.lineno}, " if "\n" in e.doc else ""
+        line = f"line {e.lineno}, " if "\n" in e.doc else ""  # for JSON Lines, `where` has the line
         raise Error(f"{where}: found {e.doc[:30]!r}, broken or cut JSON at {line}column {e.colno}; {FORMATS}") from None
     except KeyError as e:
         raise Error(f"{where}: {e} is missing") from None
@@ -211,10 +219,10 @@ def as_name(label: object) -> str:
     return str(label)
 
 
-def as_relation(triple: object, n: int) -> tuple[int, str, int]:
+def as_relation(triple: Any, n: int) -> tuple[int, str, int]:
     """A relation from a file, between two of its layout's n elements."""
     match triple:
-        case [int(s), predicate, int(o)] if 0 <= s < n and 0 <= o < n:
+        case [s, predicate, o] if all(type(i) is int and 0 <= i < n for i in (s, o)):
             return s, as_name(predicate), o
     raise Error(f"relation {triple} is not [subject, predicate, object] with indices from 0 to {n - 1}")
 
@@ -384,8 +392,8 @@ def read(path: str | Path, request: bool = False) -> list[Layout]:
             a = parse(json.loads(record.decode()) if isinstance(record, bytes) else record, request)
             if layouts and (a.lines is None) != (layouts[0].lines is None):
                 raise Error("one file holds either boxes or lines, not both")
-        a.id = a.id or str(len(layouts) + 1)
-        a.origin = f"{path}, {where}, " if request else ""
+        a.id = a.id or str(len(layouts) + 1)  # splits go by ids, so each layout needs one
+        a.origin = f"{path}, {where}, " if request else ""  # a request may yet be refused, once the model is known
         layouts.append(a)
     if not layouts:
         raise Error(f"{path}: the file holds no layouts")
@@ -423,7 +431,7 @@ def write(path: str | Path, layouts: Sequence[Layout]) -> None:
             record["relations"] = a.relations
         line = json.dumps(record | a.extra, ensure_ascii=False, default=lambda array: array.tolist())  # or a tensor
         text.append(line + "\n")
-    write_bytes(path, "".join(text).encode("utf-8", "backslashreplace"))
+    write_bytes(path, "".join(text).encode("utf-8", "backslashreplace"))  # half an emoji stays a JSON escape
 
 
 def save_tensors(path: str | Path, content: object) -> None:
@@ -448,19 +456,19 @@ def synthetic_page(rng: random.Random) -> Layout:
         """Set one block at (x, y), with its caption or first paragraph; return where the next one starts."""
         heights = {"title": 12, "text": 12 * rng.randint(5, 18), "list": 12 * rng.randint(4, 9)}
         block = [(kind, heights.get(kind, rng.randint(120, 260)))]  # each part's label and height
-        if under := {"title": heights["text"], "figure": 24, "table": 12}.get(kind):
+        if under := {"title": heights["text"], "figure": 24, "table": 12}.get(kind):  # the text that follows
             block.append(("text", under))
         if y + sum(h + 8 for _, h in block) > 720:  # no room for it: one paragraph ends the column
             block = [("text", int(740 - y))]
         for label, h in block:
             indent = 14 if label == "list" else 0
-            length = round(w * rng.uniform(0.3, 0.8)) if label == "title" else w - indent
+            length = round(w * rng.uniform(0.3, 0.8)) if label == "title" else w - indent  # a title ends short
             boxes.append([x + indent, y, length, h])
             labels.append(label)
             y += h + 8
         return y
 
-    if rng.random() < 0.35:
+    if rng.random() < 0.35:  # something wide, above the columns
         top = pour(margin, top, 612 - 2 * margin, rng.choice(["figure", "table"]))
     w = (612 - 2 * margin - 18 * (columns - 1)) / columns  # of a column, with gutters of 18
     for column in range(columns):
@@ -468,7 +476,7 @@ def synthetic_page(rng: random.Random) -> Layout:
         while y < 730:
             [kind] = rng.choices(PUBLAYNET, [12, 5, 1, 1, 2])
             y = pour(margin + column * (w + 18), y, w, kind)
-    return Layout(labels, boxes, 612, 792) if len(labels) <= 16 else synthetic_page(rng)
+    return Layout(labels, boxes, 612, 792) if len(labels) <= 16 else synthetic_page(rng)  # too long: try again
 
 
 def synthetic_room(rng: random.Random) -> Layout:
@@ -480,7 +488,7 @@ def synthetic_room(rng: random.Random) -> Layout:
     wall = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])  # the far one
 
     def nearer(point: np.ndarray, share: float) -> np.ndarray:  # along the ray from the eye, up to the frame
-        room = np.where(point > eye, 512 - point, point)
+        room = np.where(point > eye, 512 - point, point)  # to the frame, in x and in y
         return point + share * (point - eye) * np.min(room / abs(point - eye))
 
     paths = [[*wall, wall[0]]]  # each is a run of points, joined by segments
@@ -633,7 +641,7 @@ def as_if_read(layouts: Sequence[Layout]) -> list[Layout]:
 def check_scale(layouts: Sequence[Layout], source: object) -> None:
     """Refuse fractions where pixels belong: on a real page, every coordinate is then under 1.5."""
     pixels = [a.shapes for a in layouts if a.width > 4]  # on a page of 1 x 1, fractions are right
-    if pixels and 0 < np.nanmax(np.concatenate(pixels), initial=0) <= 1.5:
+    if pixels and 0 < np.nanmax(abs(np.vstack(pixels)), initial=0) <= 1.5:
         raise Error(f"{source}: the coordinates look normalised to 0..1; multiply them by the page's width and height")
 
 
@@ -653,7 +661,10 @@ def check_units(layouts: Sequence[Layout], source: object) -> None:
 
 
 def tidy_up(layouts: list[Layout], min_area: float, counts: Counts) -> None:
-    """Trim elements to their page, and drop those that cannot be learned from. `counts` notes each."""
+    """Trim elements to their page, and drop those that cannot be learned from. `counts` notes each.
+
+    To drop all that overhangs would be simpler, but a background that bleeds by two pixels would lose its whole class.
+    """
     lines = layouts[0].lines is not None
     xywh, owner = flatten(layouts)
     # Trim first. A box that is wholly off its page is then empty, and goes with those that always were.
@@ -679,7 +690,7 @@ def drop_unfit(layouts: list[Layout], fewest: int, most: int, relations: int, co
     """The layouts that have from `fewest` to `most` elements, and at most so many relations."""
     kept = []
     for a in layouts:
-        if len(a) < fewest:
+        if len(a) < max(1, fewest):
             counts["dropped {:,} " + (f"layouts with fewer than {fewest} elements" if len(a) else "empty layouts")] += 1
         elif len(a) > most:
             counts[f"dropped {{:,}} layouts with more than {most} elements"] += 1
@@ -699,7 +710,8 @@ def signature(a: Layout) -> int:
 def split(parts: Splits, counts: Counts) -> Splits:
     """Cut the missing splits from the training part, 85 : 5 : 10, by a hash of each id.
 
-    A layout therefore stays in its split when others are added or removed. Copies follow the first of them.
+    A layout therefore stays in its split when others are added or removed. Copies follow the first of them: tools
+    export one page under several names, and with one on each side, a model that only memorised would score well.
     """
     own = {s: parts[s] for s in ("val", "test") if s in parts}
     if list(own) == ["val"]:  # where only a validation set is published, the field tests on it
@@ -799,7 +811,10 @@ def summarise(name: str, parts: Splits, slots: int, notes: list[str]) -> Schema:
 
 
 def keep_numbers(schema: Schema, earlier: Schema) -> Schema:
-    """For training on from earlier weights: their labels keep their numbers, by name, and new ones follow."""
+    """For training on from earlier weights: their labels keep their numbers, by name, and new ones follow.
+
+    Labels are numbered by frequency, so without this, what the weights learned of "text" could go to "figure".
+    """
     if schema.lines != earlier.lines:
         raise Error("--init: one of the weights and the data is for boxes, and the other for line segments")
     new = {fold(label): label for label in schema.labels}
@@ -836,7 +851,7 @@ def load(source: Source, slots: int = 0, fewest: int = 1, min_area: float = 0.0,
         tidy_up(part, min_area, counts)
     lengths = [len(a) for part in parts.values() for a in part]
     usual = int(np.clip(2 * np.percentile(lengths, 99), 32, MAX_ELEMENTS))
-    most = slots or NAMED.get(where.lower(), [0])[0] or usual
+    most = slots or NAMED.get(where.lower(), [0])[0] or usual  # the user's limit, or the papers', or the data's
     parts = {s: drop_unfit(part, fewest, most, relations, counts) for s, part in parts.items()}
 
     # Split what is left, and describe it.
@@ -886,7 +901,10 @@ def to_rows(layouts: Sequence[Layout], schema: Schema) -> Tensor:
 
 
 def nearest_pages(pages: np.ndarray, schema: Schema) -> np.ndarray:
-    """For each of these (B, 2) pages, the most like it in the data: in shape above all, and then in size."""
+    """For each of these (B, 2) pages, the most like it in the data: in shape above all, and then in size.
+
+    A network's page is only nearly right, and between A4 upright and A4 on its side lies no page that exists.
+    """
     if not schema.frames:  # a checkpoint of format 1 knows only their range
         return pages.clip(schema.pages[0], schema.pages[2])
     real = np.unique(np.array(schema.frames)[:, :2], axis=0)
@@ -908,7 +926,7 @@ def draw_counts(requests: Sequence[Layout], schema: Schema, luck: Tensor) -> Ten
     shape = torch.tensor([[a.width / a.height] for a in requests])
     unlike = (shape * height / width).log().abs().nan_to_num()  # (B, F); 0 if the request has no page
     too_short = count < have[:, None]
-    chance = (how_many.log() - 20 * unlike - 1e3 * too_short).softmax(-1)
+    chance = (how_many.log() - 20 * unlike - 1e3 * too_short).softmax(-1)  # (B, F) a shape 5% off counts a third
     passed = chance.cumsum(-1)[:, :-1] <= luck[:, None]
     return count[passed.sum(-1)].long().maximum(have)
 
@@ -1014,12 +1032,12 @@ def check_request(a: Layout, schema: Schema, rough: bool, conditioned: bool) -> 
         raise Error("this model was trained with --conditions 0, so it cannot be given elements")
     if asks(a) and (a.lines is not None) != schema.lines:
         raise Error(f"this model was trained on {'line segments' if schema.lines else 'boxes'}")
-    find(filter(None, a.labels), schema.labels)
-    if not np.isnan(np.append(a.shapes, a.page)).all():
+    find(filter(None, a.labels), schema.labels)  # it refuses unknown labels
+    if not np.isnan(np.append(a.shapes, a.page)).all():  # with no pixels at all, the model chooses the page too
         a = on_page(a, schema)
     if rough and not np.isfinite(a.shapes).all():
         raise Error("to be tidied, every box must be there, however roughly")
-    if rough or a.lines is not None:
+    if rough or a.lines is not None:  # a rough box may be anywhere
         return a
 
     # Each box must fit its page, though a background may bleed a little. What is left open counts as small as can be.
@@ -1061,7 +1079,6 @@ def read_requests(args: argparse.Namespace) -> tuple[list[Layout], bool, float]:
     records = read(args.given, request=True) if args.given else [Layout(labels)]
     if args.keep in ("labels", "sizes"):
         records = keep(records, args.keep)
-    check_scale(records, args.given)
     if others := {fold(p) for a in records for _, p, _ in a.relations} - set(RELATIONS):
         say(f"Relations are checked only if they are {', '.join(RELATIONS)}; so not: {', '.join(sorted(others))}")
     requests = []
@@ -1073,7 +1090,11 @@ def read_requests(args: argparse.Namespace) -> tuple[list[Layout], bool, float]:
             if len(a) > args.elements:
                 raise Error(f"{a.origin}request {a.id or 1}: it has {len(a)} elements, more than --elements")
             a = extended(a, args.elements)
-        requests += [a] * (args.n or (1 if args.given else 12))
+        requests.append(a)
+    check_scale(requests, args.given)
+    copies = args.n or (1 if args.given else 12)
+    requests = [a for a in requests for _ in range(copies)]
+    # A request gets exactly the elements that it lists, unless it lists none or asks for the rest of its page.
     free = not labels and not args.given
     complete = (free or args.keep == "boxes") and not args.elements
     return requests, complete, (args.roughness or 0.01) if args.keep == "rough" else 0.0
@@ -1099,7 +1120,7 @@ def figure(path: str | Path | None, width: float, height: float) -> Iterator["Fi
     wide = {f.name for f in fontManager.ttflist} & {"Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei"}
     style: Any = {"text.parse_math": False, "font.family": ["DejaVu Sans", *sorted(wide)], "font.size": 9}
     with matplotlib.rc_context(style), warnings.catch_warnings():  # no maths: a "$" in a label is a "$"
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # no font for a label's script
         fig = Figure((width, height), dpi=100)
         yield fig
         buffer = io.BytesIO()
@@ -1177,7 +1198,7 @@ def draw(
         ax.set(xlim=(-0.02, right), ylim=(top, 0))
         ax.set_axis_off()
         fig.set_size_inches(1.7 * right, 1.7 * top)
-        if pages[0].lines is None and not named:
+        if pages[0].lines is None and not named:  # a legend, of as many classes as there are colours
             keys = [key for key in classes if key in used][: len(palette)]
             patches = [Patch(color=colours[key], alpha=0.6) for key in keys]
             names = [used[key][:20] for key in keys]
@@ -1200,7 +1221,7 @@ def draw_losses(losses: np.ndarray, history: Sequence[Sequence[float]], path: Pa
         groups = np.array_split(losses, min(len(losses), 200))
         ends = np.cumsum([len(group) for group in groups])
         ax.plot(ends, [group.mean() for group in groups], label="training")
-        steps, _, held_out = np.transpose(history)
+        steps, _, held_out = np.transpose(history)  # NaN, and so not drawn, if nothing is held out
         ax.plot(steps, held_out, "o", label="held-out (averaged weights)")
         ax.legend()
 
@@ -1215,12 +1236,15 @@ def render(layout: Layout, side: int = 512) -> np.ndarray:
     """Line segments as (height, width, 3) bytes, white on black and one pixel wide, as ControlNet takes them."""
     start, end = np.hsplit(layout.lines / layout.page, 2)
     points = np.linspace(start, end, 2 * side).reshape(-1, 2)  # along each segment, under a pixel apart
+    points = np.where(abs(points - 0.5) < 0.502, points.clip(0, 1), points)  # forgive rounding, as `faults` does
     hits, _ = np.histogramdd(points, image_size(layout, side), [(0, 1), (0, 1)])  # (width, height) points in each pixel
     return np.dstack([hits.T > 0] * 3) * np.uint8(255)
 
 
-def write_samples(out: Path, results: Iterable[Layout]) -> list[Layout]:
-    """Gather results as they are finished, into samples.jsonl. On Ctrl-C, those so far are still written."""
+def write_samples(
+    out: Path, results: Iterable[Layout], schema: Schema | None, real: Sequence[Layout] = ()
+) -> list[Layout]:
+    """Gather results into samples.jsonl and, given their schema, draw them. Ctrl-C keeps those that are finished."""
     samples: list[Layout] = []
     try:
         samples += results
@@ -1231,22 +1255,23 @@ def write_samples(out: Path, results: Iterable[Layout]) -> list[Layout]:
             with optional():
                 for earlier in [out / "samples.png", *out.glob("controlnet/[0-9][0-9][0-9][0-9][0-9]*.png")]:
                     earlier.unlink(missing_ok=True)  # they show other samples
+                if schema:
+                    draw_samples(out, samples, schema, real)
     return samples
 
 
-def draw_samples(out: Path, samples: list[Layout], schema: Schema, real: Sequence[Layout] = ()) -> None:
+def draw_samples(out: Path, samples: list[Layout], schema: Schema, real: Sequence[Layout]) -> None:
     """samples.png, of the first samples and any `real` layouts; and for segments, an image of each for ControlNet."""
     from matplotlib.image import imsave
 
     shown: dict[str, Sequence[Layout]] = {f"Generated, from {schema.name}": samples[:12]}
     if real:
         shown["Training data"] = real
-    with optional():
-        draw(shown, out / "samples.png", schema.labels)
-        if schema.lines:
-            (out / "controlnet").mkdir(exist_ok=True)
-            for i, layout in enumerate(samples, 1):
-                imsave(out / "controlnet" / f"{i:05}.png", render(layout))
+    draw(shown, out / "samples.png", schema.labels)
+    if schema.lines:
+        (out / "controlnet").mkdir(exist_ok=True)
+        for i, layout in enumerate(samples, 1):
+            imsave(out / "controlnet" / f"{i:05}.png", render(layout))
 
 
 # ---- 8. Errands: messages, flags, devices, folders and checkpoints ---------------------------------------------------
@@ -1300,7 +1325,10 @@ def in_parts(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
 
 @contextmanager
 def interruptions() -> Iterator[list[int]]:
-    """Inside, Ctrl-C, a kill or a closed terminal only lands in the list, so that a loop can stop when it is safe."""
+    """Inside, Ctrl-C, a kill or a closed terminal only lands in the list, so that a loop can stop when it is safe.
+
+    Python's own KeyboardInterrupt can strike anywhere: even between two weights of one step, and so spoil a resume.
+    """
     seen: list[int] = []
     signals = [signal.SIGINT, signal.SIGTERM]
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
@@ -1328,9 +1356,9 @@ def run_command(command: Callable[[], None]) -> None:
         if isinstance(e, RuntimeError) and not re.search("(out of|allocate|enough) memory", str(e)):
             raise
         sys.exit("error: out of memory. Lower --batch, --slots, --width or --layers; to sample, -n")
-    except KeyboardInterrupt as e:
+    except KeyboardInterrupt as e:  # a training loop raises its own, which says how to resume
         note(str(e) or "Stopped.")
-        sys.exit(130)
+        sys.exit(130)  # what a shell expects of Ctrl-C
 
 
 def setting(default: T, help: str, *allowed: object) -> T:
@@ -1350,7 +1378,7 @@ def check_settings(cfg: Any) -> None:
         if allowed and isinstance(f.default, str):
             if value not in allowed:
                 raise Error(f"{flag(f.name)} must be one of {', '.join(allowed)}, not {value!r}")
-        elif allowed and not allowed[0] <= value <= allowed[1]:
+        elif allowed and not allowed[0] <= value <= allowed[1]:  # NaN fails this too
             raise Error(f"{flag(f.name)} must be from {allowed[0]:,} to {allowed[1]:,}, not {value}")
     if cfg.width % cfg.heads:
         raise Error(f"--width ({cfg.width}) must be a multiple of --heads ({cfg.heads})")
@@ -1403,6 +1431,13 @@ def flags(doc: str | None, config: type, sampling: Sequence[str] = ()) -> argpar
     return made
 
 
+def preset(name: str, paper: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a preset changes."""
+    if name not in ("fast", "paper"):
+        raise Error(f"the preset must be fast or paper, not {name!r}")
+    return paper if name == "paper" else {}
+
+
 def settings(args: argparse.Namespace, config: type) -> dict[str, Any]:
     """The fields of a Config that were set on the command line."""
     names = {f.name for f in fields(config)}
@@ -1418,7 +1453,7 @@ def pick_device(name: str | None = None) -> torch.device:
         return device
     except (RuntimeError, AssertionError, ImportError) as e:
         reason = str(e).strip().splitlines()[0][:200]
-    if name:
+    if name:  # the user chose it, so do not run for hours on something else
         raise Error(f"--device {name} is not available: {reason}")
     note(f"Using the CPU, because the GPU does not work with this build of torch: {reason}")
     return torch.device("cpu")
@@ -1438,9 +1473,9 @@ def run_name(model: str, source: str | Path) -> str:
 
 def latest_folder(name: str) -> Path:
     """Of runs/NAME, runs/NAME-2, ..., the one whose checkpoint was saved last."""
-    stem = f"runs/{glob.escape(name)}"
-    saved = glob.glob(f"{stem}/model.pt") + glob.glob(f"{stem}-[0-9]*/model.pt")
-    return Path(max(saved, key=os.path.getmtime, default=f"runs/{name}/model.pt")).parent
+    pattern = rf"{re.escape(name)}(-\d+)?"
+    saved = [f for f in Path("runs").glob("*/model.pt") if re.fullmatch(pattern, f.parent.name)]
+    return max(saved, key=os.path.getmtime).parent if saved else Path("runs", name)
 
 
 def check_out(out: Path | None, source: object, writes: Sequence[str] = ("samples.jsonl", "metrics.json")) -> None:
@@ -1457,6 +1492,7 @@ def check_out(out: Path | None, source: object, writes: Sequence[str] = ("sample
             raise Error(f"the results could replace, or land among, the data in {source}: choose another --out")
     if (out / "model.pt").exists():
         raise Error(f"{out} already holds a run: continue it with --resume, or choose another --out")
+    # The folder is made only when there is something to write. Find out now if that will fail.
     existing = next(folder for folder in [target, *target.parents] if folder.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise Error(f"--out needs a folder that can be written, and {existing} is a file or is read-only")
@@ -1464,7 +1500,7 @@ def check_out(out: Path | None, source: object, writes: Sequence[str] = ("sample
 
 def out_folder(out: Path | None, name: str) -> Path:
     """`out`, or else the first free one of runs/NAME, runs/NAME-2, ... It is made at once, so no two can share it."""
-    if out or RANK > 0:
+    if out or RANK > 0:  # under torchrun the other processes write nothing, and so claim nothing
         return out or Path("runs", name)
     for number in itertools.count(1):
         folder = Path("runs", f"{name}-{number}" if number > 1 else name)
@@ -1475,7 +1511,13 @@ def out_folder(out: Path | None, name: str) -> Path:
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """A run's model.pt, or its folder's. It holds "model", "config", "schema", "weights" and perhaps "training"."""
+    """A run's model.pt, or its folder's. It is a dict of plain values and tensors:
+
+    format, model      a number, and the name of the file that wrote it
+    config, schema     the fields of its Config and its Schema, which rebuild the network
+    weights            their running average, which is what samples
+    training           all that resumes the run: the raw weights, the optimisers, the losses. An export has none
+    """
     path = Path(path).expanduser()
     path = path / "model.pt" if path.is_dir() else path
     if not path.is_file():
@@ -1549,7 +1591,7 @@ def resume(
     state = saved.get("training")
     if not state or saved["model"] != name or args.init:
         raise Error(f"--resume needs a run of {name}.py, and no --init. To start from weights only, use --init alone")
-    for key, value in asked.items():
+    for key, value in asked.items():  # the same flags may be typed again, but no others
         if value != cfg[key]:
             raise Error(f"that run has {flag(key)} {cfg[key]}, not {value}; resume it as it was begun, or use --init")
     if state.get("processes", PROCESSES) != PROCESSES:
@@ -1557,7 +1599,7 @@ def resume(
     source = args.dataset or state["source"]
     if not source:
         raise Error("that run was trained on a list of layouts: name a file of them with --dataset")
-    dataset = load(source, saved["schema"]["slots"], *limits)
+    dataset = load(source, saved["schema"]["slots"], *limits)  # with a model's other `limits`, as when it began
     same = state["data"] == dataset.fingerprint
     if not same and saved["format"] == 1 and dataset.source == state["source"]:
         # Format 1 dropped the boxes that are now trimmed, and split copies. If the file has either, it may be the same.
@@ -1577,6 +1619,7 @@ def main() -> None:
     args = command.parse_args()
     files = ["layouts.jsonl", "splits/train.jsonl", "splits/val.jsonl", "splits/test.jsonl"]
     check_out(args.out, args.dataset, [*files, "splits"])
+    # Our own splits/ always has layouts.jsonl beside it. Any other is the user's.
     if args.out and (args.out / "splits").exists() and not (args.out / "layouts.jsonl").exists():
         raise Error(f"{args.out} has a splits/ that this command did not write: choose another --out")
 

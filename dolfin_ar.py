@@ -108,7 +108,6 @@ FORMAT_1 |= dict(early_eta=1.0, late_noise=1.0)
 PAPER = FORMAT_1 | dict(layers=4, width=512, heads=8, hints=False, box_scale=1.0, origin="bottom")
 PAPER |= dict(schedule="linear", predict="noise", causal_layers=4, focus=False, augment=0.0)
 PAPER |= dict(optimiser="adamw", lr=1e-4, decay=0.0, eta=0.0, sample_steps=100, lookahead=0.0, tries=1)
-PRESETS = {"fast": {}, "paper": PAPER}
 
 # ---- 2. Tokens -------------------------------------------------------------------------------------------------------
 # An element is a 4 x 4 token (Section 2.1), which we keep flat. Diffusion treats all its entries alike, as real
@@ -831,7 +830,7 @@ def train(
     """Train on a list of layouts, a name or a path, with any fields of Config. Only with `out` is anything written."""
     folder = Path(out) if out else None
     data.check_out(folder, source)
-    model, dataset = begin(source, PRESETS[preset] | settings, init, device)
+    model, dataset = begin(source, data.preset(preset, PAPER) | settings, init, device)
     fit(model, dataset, folder, {})
     return model
 
@@ -893,8 +892,9 @@ def save(model: DolfinAR, dataset: data.Dataset, state: dict[str, Any], out: Pat
 def load(path: str | Path | None = None, device: str | None = None) -> DolfinAR:
     """The model in a checkpoint; by default, the pretrained weights that have this file's name."""
     saved = data.read_checkpoint(path or Path(__file__).with_name("pretrained") / f"{NAME}.pt")
+    settings = FORMAT_1 | saved["config"] if saved["format"] == 1 else saved["config"]
     with data.rebuilding(saved, NAME):
-        model = DolfinAR(Config(**FORMAT_1 | saved["config"]), data.Schema(**saved["schema"]))
+        model = DolfinAR(Config(**settings), data.Schema(**saved["schema"]))
         model.load_state_dict(saved["weights"])
     model.losses = list(map(float, saved.get("training", {}).get("losses", [])))
     return model.to(data.pick_device(device)).requires_grad_(False)
@@ -1016,25 +1016,29 @@ def evaluate(model: DolfinAR, dataset: data.Dataset, out: Path) -> None:
     schema, seed = model.schema, model.cfg.seed
     count = min(256 if schema.lines else 2000, 4 * affordable(model, model.cfg))
     data.say(f"Sampling {count:,} layouts")
-    samples = data.write_samples(out, stream(model, data.check_requests(count, schema), True, seed))
-    data.draw_samples(out, samples, schema, metrics.draw_from(dataset.train, 6))
+    results = stream(model, data.check_requests(count, schema), True, seed)
+    samples = data.write_samples(out, results, schema, metrics.draw_from(dataset.train, 6))
     with data.optional():
         data.draw_walk(*trajectory(model), out / "trajectory.png", schema.labels)
+    columns = metrics.report(out, samples, dataset)
 
-    real = metrics.draw_from(dataset.test or dataset.train, count * 5 // 8)
-    answers, shown = {}, {"Real": real[:6]}
     if model.cfg.conditions:
+        real = metrics.draw_from(dataset.test or dataset.train, count * 5 // 8)
+        answers, shown = {}, {"Real": real[:6]}
         for task, requests in metrics.tasks(real).items():  # they come from real layouts, so they can be met
             answers[task] = list(stream(model, requests, task == "completion", seed, tries=1))
             shown[f"Given: {task}"] = answers[task][:6]
         with data.optional():
             data.draw(shown, out / "conditions.png", schema.labels)
-    metrics.report(out, samples, answers, real, dataset)
+        given = metrics.task_scores(answers, real, dataset.train)
+        data.write_bytes(out / "metrics.json", metrics.as_json(columns | given).encode())
+        data.say(metrics.table("Given part of a real layout", given))
+    data.say(f"\nThe pictures and metrics.json are in {out}. docs/metrics.md explains each row and column.")
 
 
 def train_command() -> None:
     args = data.flags(__doc__, Config).parse_args()
-    settings = PRESETS[args.preset] | data.settings(args, Config)
+    settings = data.preset(args.preset, PAPER) | data.settings(args, Config)
     name = data.run_name(NAME, args.dataset or "synthetic")
     if args.resume:
         out = args.out or data.latest_folder(name)
@@ -1062,11 +1066,10 @@ def sample_command() -> None:
     replace(model.cfg, **how)  # refuse senseless flags before making a folder
     out = data.out_folder(args.out, f"{NAME}-sample")
     data.say(f"Sampling from {args.checkpoint or 'the pretrained weights'}, trained on {model.schema.name}")
-    samples = data.write_samples(out, stream(model, asked, complete, roughness=roughness, **how))
-    if args.pictures:
-        data.draw_samples(out, samples, model.schema)
-    if any(map(data.asks, asked)):
-        metrics.print_shortfall(samples, model.schema.collisions)
+    results = stream(model, asked, complete, roughness=roughness, **how)
+    samples = data.write_samples(out, results, model.schema if args.pictures else None)
+    answers = [b for a, b in zip(asked, samples, strict=True) if data.asks(a)]  # a free sample is never drawn again
+    metrics.print_shortfall(answers, model.schema.collisions)
 
 
 def main() -> None:

@@ -91,7 +91,6 @@ SAMPLING = ["temperature", "refine", "tries"]
 PAPER: dict[str, Any] = dict(width=256, layers=4, refiner_layers=4, links=False, dropout=0.1, batch=64)
 PAPER |= dict(kl_weight=0.1, kl_unit=1.0, iou_weight=0.0, temperature=1.0, refine=1.0, tries=1)
 PAPER |= dict(pretrain=0.5, pretrain_lr=4e-4, finetune_lr=1e-5, lr=1e-4, weight_decay=0.01)
-PRESETS = {"fast": {}, "paper": PAPER}
 
 # ---- 2. Graphs -------------------------------------------------------------------------------------------------------
 # To predict a number of your own for each object, add a field to `Graphs`, fill it from `Layout.extra` in `to_graphs`,
@@ -122,9 +121,9 @@ def to_graphs(layouts: Sequence[data.Layout], model: "LTNet", with_boxes: bool =
     triples = np.full((B, T, 3), PAD)
     boxes = np.zeros((B, N, 4), np.float32)
     for i, a in enumerate(layouts):
-        labels[i, : len(a)] = [model.things[data.fold(name)] for name in a.labels]
+        labels[i, : len(a)] = [model.number(name, "object") for name in a.labels]
         for k, (s, predicate, o) in enumerate(a.relations):
-            triples[i, k] = s, model.predicates[data.fold(predicate)], o
+            triples[i, k] = s, model.number(predicate, "relation"), o
         if with_boxes:
             boxes[i, : len(a)] = a.boxes / a.page
     boxes[..., :2] += boxes[..., 2:] / 2
@@ -373,6 +372,14 @@ class LTNet(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.link.device
+
+    def number(self, word: str, kind: str) -> int:
+        """Of an "object" or a "relation", in the vocabulary."""
+        table = self.things if kind == "object" else self.predicates
+        if data.fold(word) not in table:
+            known = ", ".join(self.words[i] for i in table.values() if i != MASK)
+            raise data.Error(f"unknown {kind} {word!r}; the model knows: {known}")
+        return table[data.fold(word)]
 
     def read(self, words: Tensor) -> Tensor:
         """The predictor: (B, L, 4) words -> (B, L, D) features f, each of which knows the whole graph."""
@@ -724,7 +731,7 @@ def train(
     """Train on a list of layouts, a name or a path, with any fields of Config. Only with `out` is anything written."""
     folder = Path(out) if out else None
     data.check_out(folder, source)
-    model, dataset = begin(source, PRESETS[preset] | settings, init, device)
+    model, dataset = begin(source, data.preset(preset, PAPER) | settings, init, device)
     fit(model, dataset, folder, {})
     return model
 
@@ -933,10 +940,7 @@ def check_graph(model: LTNet, a: data.Layout) -> data.Layout:
         limits = f"{model.schema.slots} objects and {model.cfg.sentences} relations"
         raise data.Error(f"{len(a)} objects and {len(a.relations)} relations; this model takes {limits}")
     a = replace(a, labels=[label or "[MASK]" for label in a.labels], boxes=None, lines=None)
-    # `find` refuses a word, with a list of those that are known.
-    data.find([c for c in a.labels if data.fold(c) not in model.things], model.schema.labels, "object")
-    unknown = [p for _, p, _ in a.relations if data.fold(p) not in model.predicates]
-    data.find(unknown, model.words[model.first_predicate :], "relation")
+    to_graphs([a], model)  # it refuses unknown words
     return data.on_page(fill_in(model, a), model.schema)
 
 
@@ -1060,7 +1064,7 @@ def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
     real = with_relations(model, metrics.draw_from(dataset.test, 5000)) if dataset.test else train
     asked = [replace(a, boxes=None, extra={}) for a in real]  # other keys might give the answer away
     data.say(f"Laying out {len(real):,} graphs")
-    made = {"generated": data.write_samples(out, stream(model, asked, seed))}
+    made = {"generated": data.write_samples(out, stream(model, asked, seed), None)}
     with data.optional():
         rows = []
         for a in real[:5]:
@@ -1098,7 +1102,7 @@ def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:
 
 def train_command() -> None:
     args = data.flags(__doc__, Config).parse_args()
-    settings = PRESETS[args.preset] | data.settings(args, Config)
+    settings = data.preset(args.preset, PAPER) | data.settings(args, Config)
     name = data.run_name(NAME, args.dataset or "scenes")
     if args.resume:
         out = args.out or data.latest_folder(name)
@@ -1136,7 +1140,7 @@ def sample_command() -> None:
         asked = check_graphs(model, [args.graph] * (args.n or 4))
         data.say(f"Read as: {describe(asked[0])}")
     out = data.out_folder(args.out, f"{NAME}-sample")
-    samples = data.write_samples(out, stream(model, asked, **how))
+    samples = data.write_samples(out, stream(model, asked, **how), None)
     if args.pictures:
         with data.optional():
             data.draw(by_graph(samples[:12]), out / "samples.png", model.schema.labels, columns=4, named=True)

@@ -17,7 +17,7 @@ import json
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -389,6 +389,9 @@ def nearest_training(layouts: Layouts, train: Layouts) -> float:
 # ---- 4. Layout FID ---------------------------------------------------------------------------------------------------
 
 
+FID_RECIPE = 2  # raise it whenever the training changes, or machines with an older cache would give other figures
+
+
 class FIDNet(nn.Module):
     """The network whose features "layout FID" compares (Kikuchi et al. 2021, in LayoutDM's version, FIDNetV3).
 
@@ -466,8 +469,8 @@ def trained_fidnet(real: Layouts, steps: int) -> tuple[FIDNet, list[str]]:
     pool = draw_from([a for a in real if len(a)], 50_000)
     need(50, pool)
     net = FIDNet(len(names) + 1, max(map(len, pool)))
-    key = hashlib.sha256(f"{data.fingerprint(real)} {steps} {net}".encode()).hexdigest()[:16]
-    path = data.home() / "fid" / f"{key}.pt"  # other data, or another network, is another file
+    key = hashlib.sha256(f"{data.fingerprint(real)} {steps} {net} {FID_RECIPE}".encode()).hexdigest()[:16]
+    path = data.home() / "fid" / f"{key}.pt"  # other data, or another network or recipe, is another file
     if path.exists():
         net.load_state_dict(data.load_tensors(path))
         return net, names
@@ -692,7 +695,7 @@ def tasks(real: Layouts) -> dict[str, list[data.Layout]]:
     """The requests of each conditional task, made from real layouts. Completion keeps a quarter of the elements."""
     shuffled = shuffle_elements(real, random.Random(0))
     quarters = [a.select(range(math.ceil(len(a) / 4))) for a in shuffled]
-    kinds = ["labels", "sizes"] if real[0].lines is None else []  # segments have neither
+    kinds = ["labels", "sizes"] if real[0].lines is None else []  # segments have one class, and no size
     return {what: data.keep(shuffled, what) for what in kinds} | {"completion": quarters}
 
 
@@ -751,23 +754,21 @@ def as_json(columns: Table) -> str:
     return json.dumps(flat)
 
 
-def report(
-    out: Path, samples: Layouts, answers: dict[str, list[data.Layout]], real: Layouts, dataset: data.Dataset
-) -> None:
-    """Print a run's tables and write metrics.json: for free samples, and any `answers` to the `tasks` of `real`."""
-    held_out = draw_from(dataset.test or dataset.train, 12_000)
-    columns = compare(samples, held_out, dataset.train if dataset.test else ())
-    title = "Against held-out layouts" if dataset.test else "Against training layouts: too few to hold any out"
-    text = [table(title, columns), *cautions(samples, held_out, dataset.train)]
-    if answers:
-        given = {task: score(layouts, real) for task, layouts in answers.items()}
-        # DocSim pairs layouts by their position in the list, and not every real layout has a twin.
-        given["real twins"] = score(twins(real, dataset.train), real) | {"docsim": None}
-        text.append(table("Given part of a real layout", given))
-        columns |= given
+def report(out: Path, samples: Layouts, dataset: data.Dataset) -> Table:
+    """Score a run's free samples: print their table, and write it to metrics.json."""
+    real = draw_from(dataset.test or dataset.train, 12_000)
+    columns = compare(samples, real, dataset.train if dataset.test else ())
     data.write_bytes(out / "metrics.json", as_json(columns).encode())
-    data.say("\n".join(text))
-    data.say(f"\nThe pictures and metrics.json are in {out}. docs/metrics.md explains each row and column.")
+    title = "Against held-out layouts" if dataset.test else "Against training layouts: too few to hold any out"
+    data.say("\n".join([table(title, columns), *cautions(samples, real, dataset.train)]))
+    return columns
+
+
+def task_scores(answers: Mapping[str, Layouts], real: Layouts, train: Layouts) -> Table:
+    """A column for the answers to each of the `tasks` of these real layouts, and one for their twins."""
+    columns = {task: score(layouts, real) for task, layouts in answers.items()}
+    # DocSim pairs layouts by their position in the list, and not every real layout has a twin.
+    return columns | {"real twins": score(twins(real, train), real) | {"docsim": None}}
 
 
 def main() -> None:

@@ -69,6 +69,7 @@ def test_files_as_people_save_them(name, record, change):
         ({"labels": ["a", None]}, "not a name"),
         ({"relations": [[0, "on", 2]]}, "indices from 0 to 1"),
         ({"relations": [[-1, "on", 0]]}, "indices from 0 to 1"),
+        ({"relations": [[False, "on", True]]}, "indices from 0 to 1"),
         ({"width": 0}, "above 0"),
         ({"labels": ["a"] * 2001}, "limit is 2,000"),
         ('{"width": 1, "boxes": [[0, 0, 1, 1]], "labels": ["a"]}', "'height' is missing"),
@@ -240,6 +241,7 @@ def test_controlnet_lines_have_no_gaps_and_stop_at_the_frame():
         assert set(x) == set(range(int(min(x0, x1)), int(max(x0, x1)) + 1))
         assert set(y) == set(range(int(min(y0, y1)), int(max(y0, y1)) + 1))
     assert not data.render(data.Layout(["line"], None, 64, 64, lines=[[-9, 5, -1, 60]])).any()
+    assert data.render(data.Layout(["line"], None, 64, 64, lines=[[0, 64.1, 64, 64.1]]))[-1].all()  # a tool's rounding
 
 
 @pytest.mark.parametrize("labels", [[0, 7], (0, "7"), np.array([0, 7]), np.array(["0", "7"])])

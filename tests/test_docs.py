@@ -33,7 +33,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.fixture
 def stand_ins():
-    Path("pretrained").symlink_to(ROOT / "pretrained")
+    shutil.copytree(ROOT / "pretrained", "pretrained")  # not a link: a page may export into it
     data.write("home/vrd/train.jsonl", make("scenes", 60))
     data.write("home/publaynet/train.jsonl", make("synthetic", 150))
     data.write("home/coco/train.jsonl", make("scenes", 60))
@@ -100,7 +100,7 @@ def test_ablations(command, stand_ins):
             script, *words = line.split()
             module = importlib.import_module("dolfin" if "/" in script else Path(script).stem)
             args = data.flags(None, module.Config).parse_args(words)
-            preset = module.PRESETS[args.preset]
+            preset = data.preset(args.preset, module.PAPER)
             settings.add((script, module.Config(**preset | data.settings(args, module.Config))))
         assert len(settings) == len(rows)  # every row is accepted, and differs from the others
     assert ablate.cell([1.0, 2.0, 3.0]) == "2.00 ± 1.00" and ablate.cell([0.25]) == "0.250"

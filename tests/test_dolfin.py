@@ -20,7 +20,7 @@ presets = pytest.mark.parametrize("preset", ["fast", "paper"])
 
 
 def build(module=dolfin, preset="fast", of=None, **changes):
-    cfg = module.Config(**module.PRESETS[preset] | {"width": 16, "heads": 2} | changes)
+    cfg = module.Config(**data.preset(preset, module.PAPER) | {"width": 16, "heads": 2} | changes)
     return (dolfin.Dolfin if module is dolfin else dolfin_ar.DolfinAR)(cfg, of or schema())
 
 

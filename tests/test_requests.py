@@ -129,6 +129,15 @@ def test_every_real_page_is_a_valid_request(shared):
     assert len(data.check_requests(data.keep(pages, "sizes"), dolfin.load().schema)) == 10_371
 
 
+def test_fractions_are_refused_whoever_names_the_page(ask):
+    record = {"labels": ["title"], "boxes": [[0.1, 0.1, 0.8, None]]}
+    for flags, page in ("", LETTER), ("--page 595x842", {}):
+        with pytest.raises(data.Error, match="normalised"):
+            ask(flags, record | page)
+    [result], _ = ask("", record | LETTER | {"boxes": [[-5, 1, None, None]]})
+    assert result.boxes[0, :2].tolist() == [-5, 1]
+
+
 def test_a_given_box_may_bleed_a_little(ask):
     [result], _ = ask("--keep boxes", LETTER | {"labels": ["figure"], "boxes": [[-3, -3, 618, 200]]})
     assert result.boxes[0].tolist() == [-3, -3, 618, 200]
@@ -137,7 +146,7 @@ def test_a_given_box_may_bleed_a_little(ask):
 @pytest.mark.parametrize("labels", [["figure", "text"], [None, None]])
 def test_relations_are_kept_and_checked(ask, labels):
     impossible = [[0, "above", 1], [1, "above", 0]]
-    [result], printed = ask("", LETTER | {"labels": labels, "relations": impossible})
+    [result, _], printed = ask("", LETTER | {"labels": labels, "relations": impossible}, {"labels": [None]})
     assert json.loads(json.dumps(result.relations)) == impossible
     assert "1 of 1 results still" in printed and "layout 1 does not satisfy: " in printed
 

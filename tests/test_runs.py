@@ -24,6 +24,7 @@ import dolfin
 import dolfin_ar
 import export
 import ltnet
+import metrics
 
 every = pytest.mark.parametrize("module", [dolfin, dolfin_ar, ltnet])
 
@@ -109,7 +110,7 @@ def test_earlier_runs_are_safe(train, command):
 
 
 def test_the_latest_run_is_the_one_that_was_saved_last():
-    for second, name in enumerate(["a[1]-10", "a[1]", "a[1]-2", "a[1]-sample", "a[1]_b", "a1"]):
+    for second, name in enumerate(["a[1]-10", "a[1]", "a[1]-2", "a[1]-sample", "a[1]-2-backup", "a[1]_b", "a1"]):
         data.write_bytes(f"runs/{name}/model.pt", b"")
         os.utime(f"runs/{name}/model.pt", (second, second))
     assert data.latest_folder("a[1]") == Path("runs/a[1]-2") and data.latest_folder("b") == Path("runs/b")
@@ -205,6 +206,16 @@ def test_training_from_python_needs_no_folder(module):
 
 
 @every
+def test_python_s_slips_get_the_command_line_s_messages(module):
+    with pytest.raises(data.Error, match="fast or paper, not 'Paper'"):
+        module.train(preset="Paper")
+    with pytest.raises(data.Error, match="whole layouts"):
+        module.train([data.Layout(["a", ""], [[1, 1, 5, 5]] * 2, 9, 9)], **SMALL)
+    with pytest.raises(data.Error, match=r"unknown (label|object) 'Big  Yeti'"):
+        module.generate(module.load(), data.Layout(["Big  Yeti"]))
+
+
+@every
 def test_ctrl_c_in_python_returns_the_model_so_far(module, monkeypatch):
     at_step(monkeypatch, module, 1, lambda _: signal.raise_signal(signal.SIGINT))
     assert len(module.train(make("synthetic", 30), **SMALL).losses) == 2
@@ -284,8 +295,17 @@ def test_a_long_sample_shows_progress_and_keeps_what_is_finished(command, monkey
     ctrl_c = partial(signal.default_int_handler, signal.SIGINT, None)
     monkeypatch.setattr(dolfin, "sample", lambda *a: sample(*a) if next(calls) < 2 else ctrl_c())
     with pytest.raises(KeyboardInterrupt):
-        command(dolfin, "sample -n 9 --out out --no-pictures")
+        command(dolfin, "sample -n 9 --out out")
+    assert Path("out/samples.png").exists()
     assert len(data.read("out/samples.jsonl")) == 4 and "2 of 9 layouts" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("module", [dolfin, dolfin_ar])
+def test_ctrl_c_in_the_last_tasks_keeps_the_free_samples_scores(module, train, monkeypatch):
+    monkeypatch.setattr(metrics, "tasks", lambda _: signal.default_int_handler(signal.SIGINT, None))
+    with pytest.raises(KeyboardInterrupt):
+        train(module, "--steps 2 --out run")
+    assert json.loads(Path("run/metrics.json").read_text())["count"] == len(data.read("run/samples.jsonl"))
 
 
 def test_a_reused_folder_holds_one_command_s_pictures(command):
@@ -398,7 +418,7 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(module, preset, monke
     monkeypatch.setattr(
         torch, "autocast", lambda *args, **kwargs: torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
     )
-    cfg = module.Config(**module.PRESETS[preset] | {"width": 16, "heads": 2})
+    cfg = module.Config(**data.preset(preset, module.PAPER) | {"width": 16, "heads": 2})
     network = {dolfin: dolfin.Dolfin, dolfin_ar: dolfin_ar.DolfinAR, ltnet: ltnet.LTNet}[module]
     model, layouts = network(cfg, schema(data.PUBLAYNET, 16)).to("meta"), make("synthetic", 2)
     batch = ltnet.to_graphs(layouts, model, True) if module is ltnet else data.to_rows(layouts, model.schema).to("meta")

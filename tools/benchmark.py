@@ -91,7 +91,7 @@ def measure_model(name: str, source: str, preset: str, settings: dict[str, Any])
     module = importlib.import_module(name)
     settings = {"minutes": 0.15} | settings
     with contextlib.redirect_stdout(None):
-        model, dataset = module.begin(source, module.PRESETS[preset] | settings, None, None)
+        model, dataset = module.begin(source, data.preset(preset, module.PAPER) | settings, None, None)
         module.fit(model, replace(dataset, val=[]), None, {})
     training = len(model.losses) * model.cfg.batch / (60 * model.cfg.minutes)
     many = 4096 if model.device.type == "cuda" else 2000 if model.cfg.width < 512 else 16
