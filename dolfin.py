@@ -771,7 +771,11 @@ def learning_rate(cfg: Config, step: int, done: float) -> float:
 
 
 def by_length(layouts: Sequence[data.Layout], model: Dolfin) -> dict[int, Tensor]:
-    """For each number of tokens n, the (layouts, n, ROW) rows that have so many. With empty slots there is one n."""
+    """For each number of tokens n, the (layouts, n, ROW) rows that have so many.
+
+    Departure: count first. The paper pads every layout with empty slots, and diffusion decides which stay so. We
+    compute no padding: a batch has one length, and `sample` draws a length from the training set's before it starts.
+    """
     rows = to_rows(layouts, model)
     if not model.cfg.count_first:
         return {model.schema.slots: rows}
@@ -1034,9 +1038,7 @@ def sample(
     counts = listed
     if luck is not None:  # the slots past the listed ones are open, not empty: all from their class on is unknown
         rows[..., data.LABEL :][slot >= listed[:, None]] = math.nan
-        # Departure: count first. The paper pads every layout with empty slots, and diffusion decides which stay so.
-        # We draw the number of elements from the training set's, and compute no padding.
-        if cfg.count_first:
+        if cfg.count_first:  # or else diffusion decides which of them stay empty
             counts = data.draw_counts(asked, schema, luck)
     filled = (slot < counts[:, None]).to(model.device)  # (B, slots) sure to hold an element
     lengths = counts if cfg.count_first else torch.full_like(counts, schema.slots)  # tokens that the network gets

@@ -699,6 +699,13 @@ def tasks(real: Layouts) -> dict[str, list[data.Layout]]:
     return {what: data.keep(shuffled, what) for what in kinds} | {"completion": quarters}
 
 
+def jitter(a: data.Layout, deviation: float, rng: np.random.Generator) -> data.Layout:
+    """A rough copy of a layout, to be tidied: each centre and size is off by about this share of the page."""
+    noise = rng.normal(0, deviation, a.boxes.shape)
+    noise[:, :2] -= noise[:, 2:] / 2  # it is the centre that moves, not the corner
+    return a.with_shapes(a.boxes + noise * a.page)
+
+
 def twins(real: Layouts, train: Layouts) -> list[data.Layout]:
     """The yardstick for those tasks: for each real layout that has one, a training layout with the same labels."""
     rng, others, found = random.Random(0), by_labels(train), []

@@ -39,7 +39,6 @@ import dolfin  # noqa: E402
 import dolfin_ar  # noqa: E402
 import ltnet  # noqa: E402
 import metrics  # noqa: E402
-import table  # noqa: E402
 
 
 def row(*cells: object) -> None:
@@ -131,7 +130,7 @@ def requests(args: argparse.Namespace) -> None:
     tasks |= {f"Given {what}": {"requests": asked[what]} for what in ("labels", "sizes")}
     tasks["Completion"] = {"requests": asked["completion"], "complete": True}
     for deviation in 0.01, 0.1:
-        rough = [table.jitter(a, deviation, rng) for a in real]
+        rough = [metrics.jitter(a, deviation, rng) for a in real]
         tasks[f"Tidying, off by {deviation}"] = {"requests": rough, "roughness": deviation}
     if args.graphs:
         placer = ltnet.load(args.graphs)

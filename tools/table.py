@@ -29,13 +29,6 @@ import metrics
 KEYS = ["fid", "max_iou", "alignment", "overlap", "clean"]
 
 
-def jitter(a: data.Layout, deviation: float, rng: np.random.Generator) -> data.Layout:
-    """A rough copy of a layout, to be tidied: each centre and size is off by about this share of the page."""
-    noise = rng.normal(0, deviation, a.boxes.shape)
-    noise[:, :2] -= noise[:, 2:] / 2  # it is the centre that moves, not the corner
-    return a.with_shapes(a.boxes + noise * a.page)
-
-
 def tasks(real: list[data.Layout], count: int, seed: int) -> dict[str, dict[str, Any]]:
     """For each task, what to ask of `generate`."""
     rng, noise = random.Random(seed), np.random.default_rng(seed)
@@ -46,7 +39,7 @@ def tasks(real: list[data.Layout], count: int, seed: int) -> dict[str, dict[str,
         "labels": {"requests": data.keep(shuffled, "labels")},
         "sizes": {"requests": data.keep(shuffled, "sizes")},
         "completion": {"requests": parts, "complete": True},
-        "tidying": {"requests": [jitter(a, 0.1, noise) for a in shuffled], "roughness": 0.1},
+        "tidying": {"requests": [metrics.jitter(a, 0.1, noise) for a in shuffled], "roughness": 0.1},
     }
 
 
