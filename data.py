@@ -54,6 +54,7 @@ T = TypeVar("T")
 MAX_ELEMENTS = 256  # what a model can be trained on
 MAX_CLASSES = 255  # what the eight signs of a token can tell apart, with one code left for "empty"
 MAX_READ = 2000  # elements in one layout of any file: scores compare every pair of them
+ROUNDING = 0.002  # of the page: a tool's rounding may put an edge this far off it
 
 # ---- 1. The record ---------------------------------------------------------------------------------------------------
 
@@ -147,7 +148,7 @@ def corners(xywh: np.ndarray) -> np.ndarray:
     return np.hstack([start, start + size])
 
 
-def faults(xywh: np.ndarray, lines: bool, margin: float = 0.002) -> tuple[np.ndarray, np.ndarray]:
+def faults(xywh: np.ndarray, lines: bool, margin: float = ROUNDING) -> tuple[np.ndarray, np.ndarray]:
     """Which elements are empty or inverted, and which are off the page. The margin forgives a tool's rounding."""
     size = xywh[:, 2:]
     empty = np.all(size == 0, axis=1) if lines else np.any(size <= 0, axis=1)  # a level segment has no height
@@ -1236,7 +1237,7 @@ def render(layout: Layout, side: int = 512) -> np.ndarray:
     """Line segments as (height, width, 3) bytes, white on black and one pixel wide, as ControlNet takes them."""
     start, end = np.hsplit(layout.lines / layout.page, 2)
     points = np.linspace(start, end, 2 * side).reshape(-1, 2)  # along each segment, under a pixel apart
-    points = np.where(abs(points - 0.5) < 0.502, points.clip(0, 1), points)  # forgive rounding, as `faults` does
+    points = np.where(abs(points - 0.5) < 0.5 + ROUNDING, points.clip(0, 1), points)  # still on the frame
     hits, _ = np.histogramdd(points, image_size(layout, side), [(0, 1), (0, 1)])  # (width, height) points in each pixel
     return np.dstack([hits.T > 0] * 3) * np.uint8(255)
 

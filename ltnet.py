@@ -377,8 +377,8 @@ class LTNet(nn.Module):
         """Of an "object" or a "relation", in the vocabulary."""
         table = self.things if kind == "object" else self.predicates
         if data.fold(word) not in table:
-            known = ", ".join(self.words[i] for i in table.values() if i != MASK)
-            raise data.Error(f"unknown {kind} {word!r}; the model knows: {known}")
+            known = [self.words[i] for i in table.values() if i != MASK]
+            data.find([word], known, kind)  # it refuses the word, and lists those
         return table[data.fold(word)]
 
     def read(self, words: Tensor) -> Tensor:
@@ -780,16 +780,16 @@ def begin(
 
 
 def inherit(model: LTNet, teacher: LTNet) -> None:
-    """Copy the teacher's weights. The vocabularies may differ, so first put its words' rows in our order."""
+    """Copy the teacher's weights. The vocabularies may differ, so a word's rows are matched by its name."""
     own, theirs = model.state_dict(), teacher.state_dict()
+    by_word = {name: own[name].clone() for name in ("embeddings.0.weight", "guess.0.weight", "guess.0.bias")}
+    data.copy_weights(own, theirs, tables=("embeddings", "guess"))
     moved = {PAD: PAD}  # our number for each word that both know: theirs
     for new, old in (model.things, teacher.things), (model.predicates, teacher.predicates):
         moved |= {new[word]: old[word] for word in new if word in old}
-    if model.cfg.width == teacher.cfg.width:  # or else `copy_weights` refuses them
-        for name in "embeddings.0.weight", "guess.0.weight", "guess.0.bias":
-            own[name][list(moved)] = theirs[name][list(moved.values())]
-            theirs[name] = own[name]
-    data.copy_weights(own, theirs, tables=("embeddings", "guess"))
+    for name, rows in by_word.items():  # a new word keeps the rows that were drawn for it
+        rows[list(moved)] = theirs[name][list(moved.values())]
+        own[name].copy_(rows)
 
 
 def save(model: LTNet, dataset: data.Dataset, state: dict[str, Any], out: Path | None, done: float) -> None:
@@ -940,7 +940,10 @@ def check_graph(model: LTNet, a: data.Layout) -> data.Layout:
         limits = f"{model.schema.slots} objects and {model.cfg.sentences} relations"
         raise data.Error(f"{len(a)} objects and {len(a.relations)} relations; this model takes {limits}")
     a = replace(a, labels=[label or "[MASK]" for label in a.labels], boxes=None, lines=None)
-    to_graphs([a], model)  # it refuses unknown words
+    for label in a.labels:
+        model.number(label, "object")  # it refuses an unknown word
+    for _, predicate, _ in a.relations:
+        model.number(predicate, "relation")
     return data.on_page(fill_in(model, a), model.schema)
 
 
@@ -1025,10 +1028,9 @@ def quiz(model: LTNet, graphs: list[data.Layout], train: list[data.Layout]) -> m
     hidden = F.one_hot(dice.argmax(1), words.shape[1]).bool()  # (B, L)
     word, obj, _, part = words[hidden].T  # (B,) the right answers
 
-    def guess(head: nn.Module, hide_ids: bool) -> Tensor:
+    def features(hide_ids: bool) -> Tensor:  # (B, D) of each graph's hidden word
         parts = zip(words.split(128), hidden.split(128), strict=True)  # a few at a time, to bound the memory
-        f = [model.read(mask_words(w, N, h, h & hide_ids))[h] for w, h in parts]
-        return head(torch.cat(f)).argmax(-1)
+        return torch.cat([model.read(mask_words(w, N, h, h & hide_ids))[h] for w, h in parts])
 
     def percent(right: Tensor) -> float | str:
         return 100 * right.float().mean().item() if len(right) else "no such word was masked"
@@ -1037,24 +1039,23 @@ def quiz(model: LTNet, graphs: list[data.Layout], train: list[data.Layout]) -> m
     seen, _, _, role = to_words(to_graphs(train, model)).unbind(-1)
     thing, relation = seen[role % 2 == 1].mode().values, seen[role == 2].mode().values
     word_head, object_head, part_head = model.guess
-    answers = {"predictor": guess(word_head, False), "commonest word": torch.where(obj > 0, thing, relation)}
+    with_ids, without_ids = features(False), features(True)
+    answers = {"predictor": word_head(with_ids).argmax(-1), "commonest word": torch.where(obj > 0, thing, relation)}
     # An object that another sentence names is far easier, so it counts apart.
     named = (words[:, N:, OBJECT] == obj[:, None]).sum(1) > 1
     kinds = {"word_named": (obj > 0) & named, "word_unnamed": (obj > 0) & ~named, "word_relation": obj == 0}
     table = {}
     for column, answer in answers.items():
         table[column] = {key: percent((answer == word)[which]) for key, which in kinds.items()}
-    table["predictor"]["object_id"] = percent(guess(object_head, True) == obj)
-    table["predictor"]["part_of_pair"] = percent(guess(part_head, True) == part)
+    table["predictor"]["object_id"] = percent(object_head(without_ids).argmax(-1) == obj)
+    table["predictor"]["part_of_pair"] = percent(part_head(without_ids).argmax(-1) == part)
     return table
 
 
 def by_graph(layouts: Sequence[data.Layout]) -> dict[str, Sequence[data.Layout]]:
     """A row of a picture for each graph, headed by its sentences."""
-    rows: dict[str, Any] = {}
-    for a in layouts:
-        rows.setdefault(describe(a), []).append(a)
-    return rows
+    rows = metrics.groups(map(describe, layouts))
+    return {title: [layouts[i] for i in index] for title, index in rows.items()}
 
 
 def evaluate(model: LTNet, dataset: data.Dataset, out: Path) -> None:

@@ -507,9 +507,8 @@ def fid_features(real: Layouts, weights: Path | None = None, steps: int = 3200) 
         batches = list(fid_batches(layouts, names))
         if any((labels >= len(net.emb_label.weight)).any() for _, labels in batches):
             raise NotApplicable("these weights do not know all the labels")
-        return torch.cat(
-            [net(*batch) for batch in batches]
-        ).numpy()  # grouped by length: a cloud of points has no order
+        # The rows come grouped by length, which does no harm: a cloud of points has no order.
+        return torch.cat([net(*batch) for batch in batches]).numpy()
 
     return features
 
